@@ -1,0 +1,1 @@
+//! The routing contract, request scanner, prefix index, ledger and policy.

@@ -1,0 +1,1 @@
+//! Generates Envoy config, finds and supervises Envoy.

@@ -1,0 +1,1 @@
+//! The proxy-wasm filter that picks a replica inside Envoy.

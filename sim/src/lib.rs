@@ -1,0 +1,1 @@
+//! Simulated replicas, workloads and the virtual-time fleet.

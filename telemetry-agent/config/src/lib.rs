@@ -1,0 +1,1 @@
+//! Reads warmroute and semantic-router config files.

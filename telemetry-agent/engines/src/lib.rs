@@ -1,0 +1,1 @@
+//! One adapter per serving engine, and their KV-cache events.

@@ -1,0 +1,1 @@
+//! Kubernetes discovery and leader election.

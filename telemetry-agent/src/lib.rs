@@ -1,0 +1,1 @@
+//! The telemetry agent: scraping, the hub, admin, probe and picker.

@@ -1,0 +1,1 @@
+//! Turns a chat request into the token ids its model would see.

@@ -1,0 +1,1 @@
+//! Harnesses for tests through real Envoy and against the built module.

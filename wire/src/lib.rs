@@ -1,0 +1,1 @@
+//! The protobuf between filter and agent.
