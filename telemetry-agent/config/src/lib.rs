@@ -1,1 +1,5 @@
 //! Reads warmroute and semantic-router config files.
+
+mod model;
+
+pub use model::*;

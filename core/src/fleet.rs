@@ -1,0 +1,132 @@
+//! Who can serve what: pools, their replicas, and the settings that apply to them.
+
+use std::fmt::Write;
+
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use crate::request::Api;
+use crate::settings::Settings;
+
+/// Names one cache and one load: an address, and a data-parallel rank where ranks can be chosen.
+/// An address that serves several logical models has one id.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
+)]
+#[serde(transparent)]
+pub struct ReplicaId(pub u64);
+
+impl ReplicaId {
+    /// The id of `endpoint`, which must be in canonical `ip:port` form.
+    pub fn of(endpoint: &str, rank: Option<u32>) -> Self {
+        let seed = rank.map_or(0, |rank| u64::from(rank) + 1);
+        Self(xxh3_64_with_seed(endpoint.as_bytes(), seed))
+    }
+}
+
+/// Which phases of a request a replica runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    /// Both.
+    #[default]
+    Aggregated,
+    /// Prefill only. It never gets a client request.
+    Prefill,
+    /// Decode, with prefill done elsewhere when that pays.
+    Decode,
+}
+
+/// A routing target's identity.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Replica {
+    /// Its canonical `ip:port`, as Envoy prints it.
+    pub endpoint: String,
+    /// The data-parallel rank, where the engine takes a rank header.
+    pub rank: Option<u32>,
+    /// The name of the backend ref that it came from.
+    pub backend_ref: String,
+    /// The engine's kind, for records. The policy never reads it.
+    pub engine: String,
+    /// Its phases.
+    pub role: Role,
+    /// Its share of load, relative to the others in the pool. At 0 it is a last resort.
+    pub weight: u32,
+    /// The APIs that it serves; empty when that is not known.
+    pub apis: Vec<Api>,
+    /// The model names that it accepts; empty when that is not known or it accepts any.
+    pub served_models: Vec<String>,
+    /// The longest prompt that it takes, in tokens.
+    pub context_length: Option<u32>,
+    /// Whether it should finish what it has and get nothing new.
+    pub cordoned: bool,
+}
+
+impl Default for Replica {
+    fn default() -> Self {
+        Self {
+            endpoint: String::new(),
+            rank: None,
+            backend_ref: String::new(),
+            engine: String::new(),
+            role: Role::Aggregated,
+            weight: 1,
+            apis: Vec::new(),
+            served_models: Vec::new(),
+            context_length: None,
+            cordoned: false,
+        }
+    }
+}
+
+impl Replica {
+    /// Its id.
+    pub fn id(&self) -> ReplicaId {
+        ReplicaId::of(&self.endpoint, self.rank)
+    }
+}
+
+/// The replicas of one logical model.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Pool {
+    /// The value of the pool header, and the name of Envoy's cluster. See [`pool_id`].
+    pub id: String,
+    /// The logical model.
+    pub model: String,
+    /// Other names that select this pool and share its cache.
+    pub aliases: Vec<String>,
+    /// LoRA adapter names that select this pool. Each has a cache of its own.
+    pub adapters: Vec<String>,
+    /// Whether it takes every model name that no other pool has.
+    pub catch_all: bool,
+    /// Whether its decode replicas sit behind an llm-d sidecar, which takes a prefiller header.
+    pub prefill_sidecar: bool,
+    /// Its routing targets.
+    pub replicas: Vec<Replica>,
+}
+
+/// Everything that changes only with config or membership.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Fleet {
+    /// One pool per logical model.
+    pub pools: Vec<Pool>,
+    /// How to route.
+    pub settings: Settings,
+}
+
+/// A name for `model`'s pool that is safe in a header, a cluster name, a stat and a file name.
+pub fn pool_id(model: &str) -> String {
+    let readable = model.chars().take(48);
+    let mut id: String = readable
+        .map(|c| if c.is_ascii_alphanumeric() || c == '-' { c } else { '_' })
+        .collect();
+    if id != model || id.is_empty() {
+        // Writing to a string cannot fail.
+        let _ = write!(id, "_{:08x}", xxh3_64(model.as_bytes()) as u32);
+    }
+    id.insert_str(0, "pool_");
+    id
+}

@@ -1,0 +1,38 @@
+//! The header names that users and generated Envoy config depend on.
+
+/// To Envoy's router: `ip:port`, then runners-up for retries.
+pub const DESTINATION: &str = "x-gateway-destination-endpoint";
+/// To Envoy's route table: the pool's id.
+pub const POOL: &str = "x-warmroute-pool";
+/// To an llm-d sidecar: the prefill replica.
+pub const PREFILLER: &str = "x-prefiller-host-port";
+/// To an engine: the data-parallel rank.
+pub const RANK: &str = "x-data-parallel-rank";
+
+/// Headers that steer a request. A client's copies must never reach the router or a replica.
+pub const STRIPPED: [&str; 6] = [
+    DESTINATION,
+    POOL,
+    PREFILLER,
+    RANK,
+    "x-encoder-hosts-ports",
+    "x-data-parallel-host-port",
+];
+
+/// From a model router: the logical model.
+pub const SELECTED_MODEL: &str = "x-selected-model";
+/// From the client: the default affinity hint.
+pub const SESSION_ID: &str = "x-session-id";
+/// From the client or Envoy: correlation.
+pub const REQUEST_ID: &str = "x-request-id";
+
+/// Response: the logical model.
+pub const MODEL: &str = "x-warmroute-model";
+/// Response: the replica that served.
+pub const REPLICA: &str = "x-warmroute-replica";
+/// Response: `fresh`, `stale` or `missing`.
+pub const FRESHNESS: &str = "x-warmroute-freshness";
+/// Response: the age of the telemetry behind the decision.
+pub const TELEMETRY_AGE: &str = "x-warmroute-telemetry-age-ms";
+/// Response: why the request went where it did.
+pub const REASON: &str = "x-warmroute-reason";
