@@ -120,9 +120,8 @@ pub struct Fleet {
 /// A name for `model`'s pool that is safe in a header, a cluster name, a stat and a file name.
 pub fn pool_id(model: &str) -> String {
     let readable = model.chars().take(48);
-    let mut id: String = readable
-        .map(|c| if c.is_ascii_alphanumeric() || c == '-' { c } else { '_' })
-        .collect();
+    let mut id: String =
+        readable.map(|c| if c.is_ascii_alphanumeric() || c == '-' { c } else { '_' }).collect();
     if id != model || id.is_empty() {
         // Writing to a string cannot fail.
         let _ = write!(id, "_{:08x}", xxh3_64(model.as_bytes()) as u32);

@@ -10,14 +10,8 @@ pub const PREFILLER: &str = "x-prefiller-host-port";
 pub const RANK: &str = "x-data-parallel-rank";
 
 /// Headers that steer a request. A client's copies must never reach the router or a replica.
-pub const STRIPPED: [&str; 6] = [
-    DESTINATION,
-    POOL,
-    PREFILLER,
-    RANK,
-    "x-encoder-hosts-ports",
-    "x-data-parallel-host-port",
-];
+pub const STRIPPED: [&str; 6] =
+    [DESTINATION, POOL, PREFILLER, RANK, "x-encoder-hosts-ports", "x-data-parallel-host-port"];
 
 /// From a model router: the logical model.
 pub const SELECTED_MODEL: &str = "x-selected-model";

@@ -17,7 +17,9 @@ pub mod fleet;
 pub mod headers;
 pub mod observation;
 pub mod request;
+pub mod scan;
 pub mod settings;
+pub mod usage;
 
 /// Milliseconds on the caller's clock. Only differences mean anything.
 pub type Millis = u64;

@@ -1,0 +1,32 @@
+# `make help` lists the targets. Tools that are missing are installed into .tools/.
+
+SHELL := bash
+.SHELLFLAGS := -euo pipefail -c
+.DEFAULT_GOAL := build
+.DELETE_ON_ERROR:
+# Cargo already uses every core, and the benchmarks need a quiet machine.
+.NOTPARALLEL:
+
+TOOLS := $(CURDIR)/.tools
+TARGET := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)
+DEBUG_BIN := $(TARGET)/debug/warmroute
+RELEASE_BIN := $(TARGET)/release/warmroute
+
+include $(sort $(wildcard mk/*.mk))
+
+.PHONY: help build debug demo test
+
+help: ## List the targets
+	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | sort | expand -t 18
+
+build: wasm-target ## Build target/release/warmroute, with the filter inside it
+	cargo build --locked --release --package warmroute
+
+debug: wasm-target
+	cargo build --locked --workspace
+
+demo: build envoy ## Compare warmroute with Envoy's own balancer on simulated replicas
+	$(RELEASE_BIN) demo
+
+test: debug envoy ## Run every test that needs nothing more than Envoy
+	cargo test --locked --workspace --no-fail-fast

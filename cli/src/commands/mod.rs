@@ -1,0 +1,57 @@
+//! One module per command.
+
+mod agent;
+mod check;
+mod completions;
+mod demo;
+mod envoy_config;
+mod explain;
+mod inspect;
+mod replay;
+mod simulate;
+mod status;
+mod up;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Compare warmroute with Envoy's own balancer on simulated replicas
+    Demo(Box<demo::Args>),
+    /// Run the agent and Envoy in front of your replicas
+    Up(Box<up::Args>),
+    /// Run the agent alone
+    Agent(Box<agent::Args>),
+    /// Write the config and the filter for an Envoy that you run
+    EnvoyConfig(Box<envoy_config::Args>),
+    /// Validate a config without contacting anything
+    Check(Box<check::Args>),
+    /// Show one scrape as a normalized observation
+    Inspect(Box<inspect::Args>),
+    /// Show the fleet now
+    Status(Box<status::Args>),
+    /// Say why one request went where it did
+    Explain(Box<explain::Args>),
+    /// Run recorded decisions through the policy again
+    Replay(Box<replay::Args>),
+    /// Compare routing rules on a simulated fleet in virtual time
+    Simulate(Box<simulate::Args>),
+    /// Print a shell completion script
+    Completions(Box<completions::Args>),
+}
+
+impl Command {
+    pub(crate) async fn run(self) -> anyhow::Result<()> {
+        match self {
+            Self::Demo(args) => demo::run(*args).await,
+            Self::Up(args) => up::run(*args).await,
+            Self::Agent(args) => agent::run(*args).await,
+            Self::EnvoyConfig(args) => envoy_config::run(*args).await,
+            Self::Check(args) => check::run(*args).await,
+            Self::Inspect(args) => inspect::run(*args).await,
+            Self::Status(args) => status::run(*args).await,
+            Self::Explain(args) => explain::run(*args).await,
+            Self::Replay(args) => replay::run(*args).await,
+            Self::Simulate(args) => simulate::run(*args).await,
+            Self::Completions(args) => completions::run(*args).await,
+        }
+    }
+}
