@@ -1,1 +1,3 @@
 //! Harnesses for tests through real Envoy and against the built module.
+
+pub mod abi;
