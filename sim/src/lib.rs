@@ -1,1 +1,4 @@
 //! Simulated replicas, workloads and the virtual-time fleet.
+
+pub mod engine;
+pub mod replica;

@@ -1,0 +1,203 @@
+//! The engine's KV blocks: those that running requests hold, and an LRU of the rest.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use hashbrown::HashMap;
+
+/// Where a block is kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tier {
+    /// The KV cache proper.
+    Gpu,
+    /// The second tier.
+    Cpu,
+}
+
+/// A change to what the cache holds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum BlockEvent {
+    /// Consecutive blocks of one prompt entered the first tier.
+    Stored {
+        /// The job whose prompt they belong to.
+        job: u64,
+        /// The first one's position in that job's blocks.
+        first_block: usize,
+        /// The hash of the block before it.
+        parent: Option<u64>,
+        /// Their hashes.
+        hashes: Vec<u64>,
+    },
+    /// A block was copied to the second tier.
+    Offloaded(u64),
+    /// A block left a tier.
+    Removed(Tier, u64),
+    /// Both tiers were emptied.
+    Cleared,
+}
+
+/// How much of a prompt was found.
+pub(super) struct Hit {
+    pub(super) blocks: usize,
+    /// How many of those came from the second tier.
+    pub(super) restored: usize,
+}
+
+/// A set of hashes in order of last use.
+#[derive(Default)]
+struct Lru {
+    stamps: HashMap<u64, u64>,
+    order: BTreeMap<u64, u64>,
+    clock: u64,
+}
+
+impl Lru {
+    /// Makes `hash` the newest. Returns whether it was absent.
+    fn touch(&mut self, hash: u64) -> bool {
+        let absent = !self.remove(hash);
+        self.clock += 1;
+        self.stamps.insert(hash, self.clock);
+        self.order.insert(self.clock, hash);
+        absent
+    }
+
+    fn remove(&mut self, hash: u64) -> bool {
+        self.stamps.remove(&hash).and_then(|stamp| self.order.remove(&stamp)).is_some()
+    }
+
+    fn pop_oldest(&mut self) -> Option<u64> {
+        let (_, hash) = self.order.pop_first()?;
+        self.stamps.remove(&hash);
+        Some(hash)
+    }
+
+    fn contains(&self, hash: u64) -> bool {
+        self.stamps.contains_key(&hash)
+    }
+
+    fn len(&self) -> u64 {
+        self.stamps.len() as u64
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Cache {
+    capacity: u64,
+    /// Blocks in use, with the number of requests that share each.
+    pinned: HashMap<u64, u32>,
+    /// Blocks set aside for tokens that are not computed yet, or will never be cached.
+    reserved: u64,
+    idle: Lru,
+    second_capacity: u64,
+    second: Lru,
+    events: Option<Vec<BlockEvent>>,
+}
+
+impl Cache {
+    pub(super) fn new(capacity: u64, second_capacity: u64) -> Self {
+        Self { capacity, second_capacity, ..Self::default() }
+    }
+
+    pub(super) fn capacity(&self) -> u64 {
+        self.capacity
+    }
+
+    /// Blocks that cannot be evicted.
+    pub(super) fn held(&self) -> u64 {
+        self.pinned.len() as u64 + self.reserved
+    }
+
+    /// Pins the cached prefix of `blocks` and reserves the rest of `needed`, if there is room.
+    pub(super) fn acquire(&mut self, job: u64, blocks: &[u64], needed: u64) -> Option<Hit> {
+        let shared = blocks.iter().take_while(|hash| self.pinned.contains_key(*hash)).count();
+        if self.held() + needed - shared as u64 > self.capacity {
+            return None;
+        }
+        let resident = |hash: &&u64| self.pinned.contains_key(*hash) || self.idle.contains(**hash);
+        let found = blocks.iter().take_while(resident).count();
+        let restored =
+            blocks[found..].iter().take_while(|hash| self.second.contains(**hash)).count();
+        self.reserved += needed;
+        self.store(job, blocks, 0..found + restored);
+        self.evict();
+        Some(Hit { blocks: found + restored, restored })
+    }
+
+    /// Turns reserved blocks into the pinned blocks `range` of a job's prompt.
+    pub(super) fn store(&mut self, job: u64, blocks: &[u64], range: Range<usize>) {
+        self.reserved -= range.len() as u64;
+        for at in range {
+            let users = self.pinned.entry(blocks[at]).or_default();
+            *users += 1;
+            if *users == 1 && !self.idle.remove(blocks[at]) {
+                self.report_stored(job, blocks, at);
+            }
+        }
+    }
+
+    /// Gives back what one request held.
+    pub(super) fn release(&mut self, pinned: &[u64], reserved: u64) {
+        self.reserved -= reserved;
+        // The tail goes first, so that eviction shortens a prefix instead of beheading it.
+        for hash in pinned.iter().rev() {
+            let Some(users) = self.pinned.get_mut(hash) else { continue };
+            *users -= 1;
+            if *users == 0 {
+                self.pinned.remove(hash);
+                self.idle.touch(*hash);
+            }
+        }
+    }
+
+    fn evict(&mut self) {
+        while self.held() + self.idle.len() > self.capacity {
+            let Some(hash) = self.idle.pop_oldest() else { break };
+            if self.second_capacity > 0 && self.second.touch(hash) {
+                self.report(BlockEvent::Offloaded(hash));
+            }
+            self.report(BlockEvent::Removed(Tier::Gpu, hash));
+            if self.second.len() > self.second_capacity
+                && let Some(dropped) = self.second.pop_oldest()
+            {
+                self.report(BlockEvent::Removed(Tier::Cpu, dropped));
+            }
+        }
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.idle = Lru::default();
+        self.second = Lru::default();
+        self.report(BlockEvent::Cleared);
+    }
+
+    pub(super) fn record_events(&mut self) {
+        self.events.get_or_insert_default();
+    }
+
+    pub(super) fn take_events(&mut self) -> Vec<BlockEvent> {
+        self.events.as_mut().map(std::mem::take).unwrap_or_default()
+    }
+
+    fn report(&mut self, event: BlockEvent) {
+        if let Some(events) = &mut self.events {
+            events.push(event);
+        }
+    }
+
+    fn report_stored(&mut self, job: u64, blocks: &[u64], at: usize) {
+        let Some(events) = &mut self.events else { return };
+        match events.last_mut() {
+            Some(BlockEvent::Stored { job: last, first_block, hashes, .. })
+                if *last == job && *first_block + hashes.len() == at =>
+            {
+                hashes.push(blocks[at]);
+            }
+            _ => events.push(BlockEvent::Stored {
+                job,
+                first_block: at,
+                parent: at.checked_sub(1).map(|before| blocks[before]),
+                hashes: vec![blocks[at]],
+            }),
+        }
+    }
+}
