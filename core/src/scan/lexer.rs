@@ -1,0 +1,183 @@
+//! A push lexer for one JSON document. Its events are the same however the input is chunked.
+//! It checks the grammar, but not that strings are UTF-8.
+
+use super::number::Number;
+use super::reader::Reader;
+use super::string::{Decoder, Step};
+
+const MAX_DEPTH: u32 = u128::BITS;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Container {
+    Object,
+    Array,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Literal {
+    Null,
+    False,
+    True,
+}
+
+impl Literal {
+    fn spelling(self) -> &'static [u8] {
+        match self {
+            Self::Null => b"null",
+            Self::False => b"false",
+            Self::True => b"true",
+        }
+    }
+}
+
+/// What the next byte may be, or what it continues.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum State {
+    #[default]
+    Value,
+    ValueOrClose,
+    Key,
+    KeyOrClose,
+    Colon,
+    CommaOrClose,
+    InKey,
+    InString,
+    InNumber,
+    /// With the count of its letters seen.
+    InLiteral(Literal, u8),
+    Failed,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Lexer {
+    state: State,
+    /// A bit for each open container, the innermost lowest; set for an object.
+    objects: u128,
+    depth: u32,
+    string: Decoder,
+    number: Number,
+}
+
+impl Lexer {
+    pub(super) fn failed(&self) -> bool {
+        self.state == State::Failed
+    }
+
+    pub(super) fn feed(&mut self, mut input: &[u8], reader: &mut Reader) {
+        let mut state = self.state;
+        loop {
+            state = match state {
+                State::InKey | State::InString => match (self.string.read(&mut input), state) {
+                    (Step::End(rest), State::InKey) => {
+                        reader.key(rest);
+                        skip(&mut input, b':', State::Value, State::Colon)
+                    }
+                    (Step::End(rest), _) => {
+                        reader.string(rest);
+                        State::CommaOrClose
+                    }
+                    (Step::Block(block), State::InKey) => {
+                        reader.key_block(block);
+                        state
+                    }
+                    (Step::Block(block), _) => {
+                        reader.string_block(block);
+                        state
+                    }
+                    (Step::Starved, _) => break,
+                    (Step::Invalid, _) => State::Failed,
+                },
+                State::InNumber => {
+                    self.number.read(&mut input);
+                    if input.is_empty() {
+                        break;
+                    } else if self.number.is_complete() {
+                        reader.number(self.number);
+                        State::CommaOrClose
+                    } else {
+                        State::Failed
+                    }
+                }
+                State::Failed => break,
+                _ => {
+                    let Some((&byte, rest)) = input.split_first() else { break };
+                    let next = self.punctuation(state, byte, reader);
+                    if next != State::InNumber {
+                        input = rest;
+                    }
+                    next
+                }
+            };
+        }
+        self.state = state;
+    }
+
+    /// Takes a byte outside strings and numbers.
+    #[inline(always)]
+    fn punctuation(&mut self, state: State, byte: u8, reader: &mut Reader) -> State {
+        use State::*;
+        let in_object = self.objects & 1 == 1;
+        match (state, byte) {
+            (InLiteral(literal, seen), _) => match literal.spelling().get(usize::from(seen)..) {
+                Some(&[last]) if byte == last => {
+                    reader.literal(literal);
+                    CommaOrClose
+                }
+                Some(&[next, ..]) if byte == next => InLiteral(literal, seen + 1),
+                _ => Failed,
+            },
+            (Key | KeyOrClose, b'"') => InKey,
+            (Value | ValueOrClose, b'"') => InString,
+            (CommaOrClose, b',') if in_object => Key,
+            (CommaOrClose, b',') if self.depth > 0 => Value,
+            (Colon, b':') => Value,
+            (Value | ValueOrClose, b'{') => self.open(Container::Object, reader),
+            (Value | ValueOrClose, b'[') => self.open(Container::Array, reader),
+            (KeyOrClose | CommaOrClose, b'}') if in_object => self.close(reader),
+            (ValueOrClose | CommaOrClose, b']') if !in_object && self.depth > 0 => {
+                self.close(reader)
+            }
+            (Value | ValueOrClose, b'-' | b'0'..=b'9') => {
+                self.number = Number::default();
+                InNumber
+            }
+            (Value | ValueOrClose, b'n') => InLiteral(Literal::Null, 1),
+            (Value | ValueOrClose, b'f') => InLiteral(Literal::False, 1),
+            (Value | ValueOrClose, b't') => InLiteral(Literal::True, 1),
+            (_, b' ' | b'\n' | b'\r' | b'\t') => state,
+            _ => Failed,
+        }
+    }
+
+    fn open(&mut self, container: Container, reader: &mut Reader) -> State {
+        if self.depth == MAX_DEPTH {
+            return State::Failed;
+        }
+        self.depth += 1;
+        self.objects = self.objects << 1 | u128::from(container == Container::Object);
+        reader.open(container);
+        match container {
+            Container::Object => State::KeyOrClose,
+            Container::Array => State::ValueOrClose,
+        }
+    }
+
+    fn close(&mut self, reader: &mut Reader) -> State {
+        self.depth = self.depth.saturating_sub(1);
+        self.objects >>= 1;
+        reader.close();
+        State::CommaOrClose
+    }
+}
+
+/// Saves a round of the loop when the usual byte comes next.
+#[inline(always)]
+fn skip(input: &mut &[u8], usual: u8, then: State, otherwise: State) -> State {
+    match input.split_first() {
+        Some((&byte, rest)) if byte == usual => {
+            *input = rest;
+            then
+        }
+        _ => otherwise,
+    }
+}

@@ -1,0 +1,293 @@
+//! Follows the lexer's events through a request, and hands each value to the prompt.
+
+use std::mem::{replace, take};
+
+use super::MAX_ID_BYTES;
+use super::digest::{Digest, Type};
+use super::lexer::{Container, Literal};
+use super::number::Number;
+use super::prompt::Prompt;
+use super::slot::{self, Slot};
+use crate::request::{Api, RequestFacts, id_hash};
+
+const MAX_MODEL_BYTES: usize = 256;
+
+/// Stand-ins for the keys of every message and part, which are too common to hash each time.
+const ROLE_KEY: Digest = Digest::new(1, 4);
+const CONTENT_KEY: Digest = Digest::new(2, 7);
+const TYPE_KEY: Digest = Digest::new(3, 4);
+const TEXT_KEY: Digest = Digest::new(4, 4);
+
+/// What an open object or array is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Scope {
+    #[default]
+    Ignored,
+    Body,
+    Messages,
+    Message,
+    SystemParts,
+    Parts,
+    Part,
+    InnerPart,
+    Inputs,
+    Object,
+    Array,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Frame {
+    scope: Scope,
+    next: Slot,
+    /// The key of the next value.
+    key: Digest,
+    /// The members or elements so far that are hashed whole.
+    contents: Digest,
+    /// Whether the next value, unless null, makes this part media.
+    media_key: bool,
+    media: bool,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Reader {
+    api: Option<Api>,
+    top: Frame,
+    /// The frames around `top`. The lexer bounds their number.
+    outer: Vec<Frame>,
+    /// The full blocks of a key, or of a string that is hashed whole.
+    blocks: Digest,
+    /// The start of a model's name or a response's id.
+    name: Vec<u8>,
+    prompt: Prompt,
+    facts: RequestFacts,
+}
+
+impl Reader {
+    pub(super) fn new(api: Option<Api>) -> Self {
+        Self { api, outer: Vec::with_capacity(8), ..Self::default() }
+    }
+
+    pub(super) fn model(&self) -> Option<&str> {
+        self.facts.model.as_deref()
+    }
+
+    pub(super) fn finish(mut self) -> RequestFacts {
+        self.prompt.finish(&mut self.facts);
+        self.facts
+    }
+
+    #[inline]
+    pub(super) fn open(&mut self, container: Container) {
+        use Container::{Array, Object};
+        let (scope, next) = match (self.top.next, container) {
+            (Slot::Message, Object) => (Scope::Message, Slot::Value),
+            (Slot::Content | Slot::Part, Object) => (Scope::Part, Slot::Value),
+            (Slot::Content, Array) => (Scope::Parts, Slot::Part),
+            (Slot::Body, Object) => (Scope::Body, Slot::Ignored),
+            (Slot::Messages, Array) => (Scope::Messages, Slot::Message),
+            (Slot::System, Array) => {
+                self.prompt.set_role(b"system");
+                (Scope::SystemParts, Slot::Part)
+            }
+            (Slot::InnerContent, Array) => (Scope::Array, Slot::InnerPart),
+            (Slot::InnerContent | Slot::InnerPart, Object) => (Scope::InnerPart, Slot::Value),
+            (Slot::Inputs | Slot::Input, Array) => (Scope::Inputs, Slot::Input),
+            (Slot::Body | Slot::Ignored | Slot::Model | Slot::Stream, _) => {
+                (Scope::Ignored, Slot::Ignored)
+            }
+            (_, Object) => (Scope::Object, Slot::Value),
+            (_, Array) => (Scope::Array, Slot::Value),
+        };
+        if scope == Scope::Part {
+            self.prompt.between_contents();
+        }
+        self.outer.push(replace(&mut self.top, Frame { scope, next, ..Frame::default() }));
+    }
+
+    #[inline]
+    pub(super) fn close(&mut self) {
+        let Frame { scope, mut contents, media, .. } =
+            replace(&mut self.top, self.outer.pop().unwrap_or_default());
+        if media {
+            contents = contents.priced_as_media();
+        }
+        match scope {
+            Scope::Message | Scope::SystemParts => self.prompt.end_message(contents),
+            Scope::Part if contents != Digest::default() => self.prompt.add(contents),
+            Scope::Inputs => self.prompt.end_input(),
+            Scope::Object | Scope::InnerPart => self.value(contents.sealed(Type::Object)),
+            Scope::Array => self.value(contents.sealed(Type::Array)),
+            Scope::Ignored | Scope::Body | Scope::Messages | Scope::Parts | Scope::Part => {}
+        }
+    }
+
+    pub(super) fn key_block(&mut self, block: &[u8]) {
+        self.blocks.push(Digest::of(block));
+    }
+
+    #[inline]
+    pub(super) fn key(&mut self, rest: &[u8]) {
+        // The end of a long key must not pass for a short one.
+        let name = if self.blocks.bytes == 0 { rest } else { &[] };
+        self.top.media_key = false;
+        (self.top.next, self.top.key) = match (self.top.scope, name) {
+            (Scope::Message, b"role") => (Slot::Role, ROLE_KEY),
+            (Scope::Message, b"content") => (Slot::Content, CONTENT_KEY),
+            (Scope::Message | Scope::Part | Scope::InnerPart, b"type") => (Slot::Type, TYPE_KEY),
+            (Scope::Part, b"text") => (Slot::Text, TEXT_KEY),
+            (Scope::InnerPart, b"text") => (Slot::Value, TEXT_KEY),
+            _ => (self.other_key(name), self.whole_string(rest)),
+        };
+    }
+
+    fn other_key(&mut self, name: &[u8]) -> Slot {
+        match (self.top.scope, name) {
+            (Scope::Body, _) => self.body_field(name),
+            (Scope::Ignored, _) | (_, b"cache_control") => Slot::Ignored,
+            (Scope::Message, b"output") | (Scope::Part | Scope::InnerPart, b"content") => {
+                Slot::InnerContent
+            }
+            (Scope::Part | Scope::InnerPart, _) => {
+                self.top.media_key = slot::names_media(name);
+                Slot::Value
+            }
+            _ => Slot::Value,
+        }
+    }
+
+    fn body_field(&mut self, name: &[u8]) -> Slot {
+        let (slot, section) = slot::of_body_field(self.api, name);
+        if let Some(section) = section {
+            self.prompt.begin(section);
+        }
+        match slot {
+            Slot::Model => self.facts.model = None,
+            Slot::Stream => self.facts.stream = false,
+            Slot::PreviousResponse => self.facts.previous_response = None,
+            _ => {}
+        }
+        slot
+    }
+
+    pub(super) fn string_block(&mut self, block: &[u8]) {
+        match self.top.next {
+            Slot::Body | Slot::Ignored | Slot::Stream => {}
+            Slot::Model | Slot::PreviousResponse => self.extend_name(block),
+            Slot::Role | Slot::Type | Slot::InnerContent | Slot::InnerPart | Slot::Value => {
+                self.blocks.push(Digest::of(block));
+            }
+            slot => {
+                self.imply_role(slot);
+                self.prompt.text_block(Digest::of(block));
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn string(&mut self, rest: &[u8]) {
+        let short = self.blocks.bytes == 0;
+        match self.top.next {
+            Slot::Content | Slot::Part | Slot::Text => self.prompt.end_text(rest),
+            Slot::Role if short => self.prompt.set_role(rest),
+            Slot::Type if short && slot::is_default_type(rest) => {}
+            _ => self.other_string(rest, short),
+        }
+    }
+
+    fn other_string(&mut self, rest: &[u8], short: bool) {
+        match self.top.next {
+            Slot::Body | Slot::Ignored | Slot::Stream => {}
+            Slot::Model => {
+                self.extend_name(rest);
+                let mut model = String::from_utf8_lossy(&take(&mut self.name)).into_owned();
+                model.truncate(model.floor_char_boundary(MAX_MODEL_BYTES));
+                self.facts.model = Some(model);
+            }
+            Slot::PreviousResponse => {
+                self.extend_name(rest);
+                let id = take(&mut self.name);
+                let usable = (1..=MAX_ID_BYTES).contains(&id.len());
+                self.facts.previous_response = usable.then(|| id_hash(&id));
+                self.value(Digest::of(&id).sealed(Type::String));
+            }
+            slot @ (Slot::Messages | Slot::Message | Slot::System) => {
+                self.imply_role(slot);
+                self.prompt.end_text(rest);
+                self.prompt.end_message(Digest::default());
+            }
+            Slot::Inputs | Slot::Input => {
+                self.prompt.end_text(rest);
+                self.prompt.end_input();
+            }
+            Slot::InnerContent => {
+                let (mut part, mut parts) = (Digest::default(), Digest::default());
+                part.insert(TEXT_KEY, self.whole_string(rest));
+                parts.push(part.sealed(Type::Object));
+                self.value(parts.sealed(Type::Array));
+            }
+            slot => {
+                let is_part = matches!(self.top.scope, Scope::Part | Scope::InnerPart);
+                self.top.media |= is_part && slot == Slot::Type && short && slot::names_media(rest);
+                let string = self.whole_string(rest);
+                self.value(string);
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn number(&mut self, number: Number) {
+        match self.top.next {
+            Slot::Input => self.prompt.token(number.value as u32),
+            _ => self.value(Digest::new(number.value, number.len).sealed(Type::Number)),
+        }
+    }
+
+    pub(super) fn literal(&mut self, literal: Literal) {
+        match (self.top.next, literal) {
+            (Slot::Stream, _) => self.facts.stream = literal == Literal::True,
+            (_, Literal::Null) if self.top.scope != Scope::Array => {}
+            _ => self.value(Digest::new(literal as u64, 2).sealed(Type::Literal)),
+        }
+    }
+
+    /// Takes a value that is hashed whole.
+    fn value(&mut self, value: Digest) {
+        if matches!(self.top.next, Slot::Body | Slot::Ignored | Slot::Model | Slot::Stream) {
+            return;
+        }
+        match self.top.scope {
+            Scope::Message | Scope::Part | Scope::InnerPart | Scope::Object => {
+                self.top.contents.insert(self.top.key, value);
+                self.top.media |= self.top.media_key;
+            }
+            Scope::Array => self.top.contents.push(value),
+            Scope::SystemParts | Scope::Parts | Scope::Inputs => self.prompt.add(value),
+            Scope::Body | Scope::Messages if !value.is_blank() => {
+                self.prompt.add(value);
+                self.prompt.end_part();
+            }
+            Scope::Body | Scope::Messages | Scope::Ignored => {}
+        }
+    }
+
+    /// A bare string is short for a message.
+    fn imply_role(&mut self, slot: Slot) {
+        match slot {
+            Slot::System => self.prompt.set_role(b"system"),
+            Slot::Messages | Slot::Message => self.prompt.set_role(b"user"),
+            _ => {}
+        }
+    }
+
+    fn whole_string(&mut self, rest: &[u8]) -> Digest {
+        let mut string = take(&mut self.blocks);
+        string.push(Digest::of(rest));
+        string.sealed(Type::String)
+    }
+
+    fn extend_name(&mut self, piece: &[u8]) {
+        if self.name.len() <= MAX_ID_BYTES {
+            self.name.extend_from_slice(piece);
+        }
+    }
+}
