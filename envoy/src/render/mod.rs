@@ -1,0 +1,165 @@
+//! Turns a [`Spec`] into Envoy's JSON. Nothing here writes a file.
+
+mod clusters;
+mod filter;
+mod listener;
+mod routes;
+mod tls;
+
+use std::net::SocketAddr;
+use std::path::Path;
+
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+pub(crate) use self::clusters::{circuit_breakers, load_assignment};
+pub(crate) use self::listener::{LISTENER, router_alone};
+use crate::Spec;
+
+pub(crate) const BOOTSTRAP: &str = "envoy.json";
+pub(crate) const MODULE_PREFIX: &str = "filter-";
+pub(crate) const ENDPOINTS_PREFIX: &str = "endpoints-";
+
+/// A file that Envoy watches under a fixed name.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Watched {
+    pub(crate) file: &'static str,
+    /// The prefix of the stats that say whether Envoy took it.
+    pub(crate) stats: &'static str,
+}
+
+pub(crate) const CLUSTERS: Watched =
+    Watched { file: "clusters.json", stats: "cluster_manager.cds" };
+pub(crate) const FILTER: Watched =
+    Watched { file: "filter.json", stats: "extension_config_discovery.http_filter.warmroute" };
+pub(crate) const ROUTES: Watched =
+    Watched { file: "routes.json", stats: "http.traffic.rds.routes" };
+pub(crate) const LISTENERS: Watched =
+    Watched { file: "listeners.json", stats: "listener_manager.lds" };
+
+/// One generated file.
+pub(crate) struct File {
+    pub(crate) name: String,
+    pub(crate) bytes: Vec<u8>,
+    /// Whether it holds a credential.
+    pub(crate) private: bool,
+    pub(crate) watched: Option<Watched>,
+}
+
+impl File {
+    pub(crate) fn json(name: &str, value: &Value, private: bool) -> Self {
+        let bytes = format!("{value:#}\n").into_bytes();
+        Self { name: name.to_owned(), bytes, private, watched: None }
+    }
+
+    fn resources(name: &str, resources: &[Value], private: bool) -> Self {
+        let resources = Value::from(resources);
+        let response = json!({ "version_info": fingerprint(&resources), "resources": resources });
+        Self::json(name, &response, private)
+    }
+
+    fn watched(watched: Watched, resources: &[Value], private: bool) -> Self {
+        Self { watched: Some(watched), ..Self::resources(watched.file, resources, private) }
+    }
+}
+
+/// The files for `spec`, in an order that never leaves one naming something absent. `running`
+/// holds the clusters that Envoy has now: those that go away stay until no route leads to them.
+pub(crate) fn files(spec: &Spec, dir: &Path, running: Vec<Value>) -> Vec<File> {
+    let module_name = format!("{MODULE_PREFIX}{}.wasm", spec.filter.module.sha256());
+    let filter = filter::extension_config(spec, &dir.join(&module_name));
+    let module = spec.filter.module.bytes().to_vec();
+    let (clusters, endpoints) = clusters::all(spec, dir);
+    let leaving = running
+        .into_iter()
+        .filter(|old| clusters.iter().all(|cluster| cluster["name"] != old["name"]));
+    let overlap: Vec<Value> = clusters.iter().cloned().chain(leaving).collect();
+
+    let mut files = vec![File { name: module_name, bytes: module, private: false, watched: None }];
+    files.extend(endpoints);
+    files.extend([
+        File::watched(CLUSTERS, &overlap, clusters::hold_credentials(&overlap)),
+        File::watched(ROUTES, &[routes::table(spec)], !spec.api_keys.is_empty()),
+        File::watched(FILTER, &[filter], spec.filter.agent_token.is_some()),
+        File::watched(LISTENERS, &[listener::traffic(spec, dir)], spec.tls.is_some()),
+        File::watched(CLUSTERS, &clusters, clusters::hold_credentials(&clusters)),
+        File::json(BOOTSTRAP, &bootstrap(spec, dir), false),
+    ]);
+    files
+}
+
+fn bootstrap(spec: &Spec, dir: &Path) -> Value {
+    json!({
+        "node": { "id": spec.node, "cluster": "warmroute" },
+        "admin": { "address": socket_address(spec.admin) },
+        "dynamic_resources": {
+            "cds_config": file_source(dir, CLUSTERS.file),
+            "lds_config": file_source(dir, LISTENERS.file),
+        },
+        "layered_runtime": { "layers": [{
+            "name": "warmroute",
+            // The forwarded paths make one expression, which is larger than Envoy's default allows.
+            "static_layer": { "re2.max_program_size.error_level": 100_000 },
+        }] },
+    })
+}
+
+/// Rewrites a bootstrap to hold the resources of the watched files itself.
+pub(crate) fn make_static(bootstrap: &mut Value, resources: impl Fn(Watched) -> Vec<Value>) {
+    let untyped = |watched| {
+        let mut list = resources(watched);
+        for fields in list.iter_mut().filter_map(Value::as_object_mut) {
+            fields.remove("@type");
+        }
+        Value::from(list)
+    };
+    let mut listeners = untyped(LISTENERS);
+    let manager = &mut listeners[0]["filter_chains"][0]["filters"][0]["typed_config"];
+    manager["rds"].take();
+    manager["route_config"] = untyped(ROUTES)[0].take();
+    let mut chain = manager["http_filters"].as_array_mut().into_iter().flatten();
+    if let Some(wasm) = chain.find(|entry| entry["name"] == filter::NAME) {
+        *wasm = untyped(FILTER)[0].take();
+    }
+    bootstrap["dynamic_resources"].take();
+    bootstrap["static_resources"] =
+        json!({ "clusters": untyped(CLUSTERS), "listeners": listeners });
+}
+
+/// Marks `fields` as the Envoy message `name`.
+pub(crate) fn typed(name: &str, mut fields: Value) -> Value {
+    fields["@type"] = type_url(name).into();
+    fields
+}
+
+fn type_url(name: &str) -> String {
+    format!("type.googleapis.com/envoy.{name}")
+}
+
+/// A named extension, whose message is `envoy.extensions.<message>`.
+fn extension(name: &str, message: &str, fields: Value) -> Value {
+    json!({ "name": name, "typed_config": typed(&format!("extensions.{message}"), fields) })
+}
+
+pub(crate) fn socket_address(address: SocketAddr) -> Value {
+    host_and_port(&address.ip().to_string(), address.port())
+}
+
+fn host_and_port(host: &str, port: u16) -> Value {
+    json!({ "socket_address": { "address": host, "port_value": port } })
+}
+
+fn file_source(dir: &Path, name: &str) -> Value {
+    json!({ "path_config_source": { "path": dir.join(name).to_string_lossy() } })
+}
+
+/// A short name that changes when `value` does.
+fn fingerprint(value: &Value) -> String {
+    let mut hex = sha256_hex(value.to_string().as_bytes());
+    hex.truncate(16);
+    hex
+}
+
+pub(crate) fn sha256_hex(bytes: &[u8]) -> String {
+    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+}

@@ -1,0 +1,116 @@
+//! The route table: which paths pass, which pool gets them, and who may ask.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use super::listener::{API_KEYS, SEMANTIC_ROUTER, openai_error};
+use super::{extension, typed};
+use crate::{Pool, Spec};
+
+pub(super) const NAME: &str = "routes";
+
+pub(super) fn table(spec: &Spec) -> Value {
+    let mut routes = vec![refuse_other_paths(&spec.paths)];
+    match spec.pools.as_slice() {
+        // With nothing to choose, requests are served even while the filter knows no fleet.
+        [only] => routes.push(forward(only, &[])),
+        pools => {
+            routes.extend(pools.iter().map(|pool| {
+                let named =
+                    json!({ "name": spec.headers.pool, "string_match": { "exact": pool.id } });
+                forward(pool, &[named])
+            }));
+            let message = "The gateway has no replicas for this model yet.";
+            routes.push(answer(&[], 503, &openai_error(message, "server_error", "no_replicas")));
+        }
+    }
+    let mut host = json!({ "name": "warmroute", "domains": ["*"], "routes": routes });
+    if !spec.api_keys.is_empty() {
+        host["typed_per_filter_config"] = json!({ API_KEYS: api_keys(&spec.api_keys) });
+    }
+    typed("config.route.v3.RouteConfiguration", json!({ "name": NAME, "virtual_hosts": [host] }))
+}
+
+fn refuse_other_paths(paths: &[String]) -> Value {
+    let unlisted = json!({
+        "name": ":path",
+        "string_match": { "safe_regex": { "regex": path_pattern(paths) } },
+        "invert_match": true,
+    });
+    let message = "The gateway forwards only inference paths, such as /v1/chat/completions.";
+    let error = openai_error(message, "invalid_request_error", "unknown_url");
+    let mut route = answer(&[unlisted], 404, &error);
+    let disabled = typed("config.route.v3.FilterConfig", json!({ "disabled": true }));
+    route["typed_per_filter_config"] = json!({ SEMANTIC_ROUTER: disabled });
+    route
+}
+
+/// Matches any of `paths`, with or without a query.
+fn path_pattern(paths: &[String]) -> String {
+    let mut pattern = String::from("(?:");
+    for (index, path) in paths.iter().enumerate() {
+        if index > 0 {
+            pattern.push('|');
+        }
+        for character in path.chars() {
+            match character {
+                // No escapes or parameters: a replica might read them as another path.
+                '*' => pattern.push_str("[^/?%;]+"),
+                '/' | '_' => pattern.push(character),
+                _ if character.is_ascii_punctuation() => pattern.extend(['\\', character]),
+                _ => pattern.push(character),
+            }
+        }
+    }
+    pattern + r")(?:\?\C*)?"
+}
+
+fn answer(conditions: &[Value], status: u16, body: &Value) -> Value {
+    json!({
+        "match": { "prefix": "/", "headers": conditions },
+        "direct_response": { "status": status, "body": { "inline_string": body.to_string() } },
+        "response_headers_to_add": [{
+            "header": { "key": "content-type", "value": "application/json" },
+            "append_action": "OVERWRITE_IF_EXISTS_OR_ADD",
+        }],
+    })
+}
+
+fn forward(pool: &Pool, conditions: &[Value]) -> Value {
+    let elsewhere = extension(
+        "envoy.retry_host_predicates.previous_hosts",
+        "retry.host.previous_hosts.v3.PreviousHostsPredicate",
+        json!({}),
+    );
+    json!({
+        "match": { "prefix": "/", "headers": conditions },
+        "route": {
+            "cluster": pool.id,
+            "timeout": "0s",
+            "auto_host_rewrite": true,
+            "retry_policy": {
+                // In each of these the replica has not seen the request, so nothing runs twice.
+                "retry_on": "connect-failure,refused-stream,reset-before-request",
+                "num_retries": 10,
+                "retry_back_off": { "base_interval": "0.002s", "max_interval": "0.050s" },
+                // A dead replica has the fewest requests, so least-request keeps drawing it.
+                "retry_host_predicate": [elsewhere],
+                "host_selection_retry_max_attempts": 20,
+            },
+        },
+    })
+}
+
+/// The keys live here, not in the listener, so that revoking one reaches open connections at once.
+fn api_keys(keys: &[String]) -> Value {
+    // Envoy refuses a repeated key, and prints it.
+    let keys: BTreeSet<_> = keys.iter().collect();
+    let credentials = keys.into_iter().map(|key| json!({ "key": key, "client": "client" }));
+    let fields = json!({
+        "credentials": Vec::from_iter(credentials),
+        "key_sources": [{ "header": "authorization" }, { "header": "x-api-key" }],
+        "forwarding": { "hide_credentials": true },
+    });
+    typed("extensions.filters.http.api_key_auth.v3.ApiKeyAuthPerRoute", fields)
+}

@@ -1,0 +1,148 @@
+//! What a gateway should do, free of Envoy's vocabulary. These types hold credentials, so none of
+//! them implements `Debug`.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use crate::Module;
+
+/// The paths that are forwarded unless the config lists others. `*` stands for one segment.
+pub const INFERENCE_PATHS: [&str; 18] = [
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/embeddings",
+    "/v1/models",
+    "/v1/messages",
+    "/v1/messages/count_tokens",
+    "/v1/responses",
+    "/v1/responses/*",
+    "/v1/responses/*/cancel",
+    "/v1/responses/*/input_items",
+    "/v1/rerank",
+    "/v1/score",
+    "/v1/audio/transcriptions",
+    "/v1/audio/translations",
+    "/v2/models/*/generate",
+    "/v2/models/*/generate_stream",
+    "/v2/models/*/versions/*/generate",
+    "/v2/models/*/versions/*/generate_stream",
+];
+
+/// One gateway.
+#[derive(Clone, PartialEq)]
+pub struct Spec {
+    /// Envoy's node id, which names the gateway to the agent.
+    pub node: String,
+    /// The traffic listener.
+    pub listen: SocketAddr,
+    /// Envoy's admin listener.
+    pub admin: SocketAddr,
+    /// Serve TLS with this certificate.
+    pub tls: Option<KeyPair>,
+    /// Require one of these keys, if there are any.
+    pub api_keys: Vec<String>,
+    /// The paths to forward. `*` stands for one segment.
+    pub paths: Vec<String>,
+    /// The headers that steer a request.
+    pub headers: Headers,
+    /// One pool per logical model.
+    pub pools: Vec<Pool>,
+    /// The agents, in the order that the filter tries them.
+    pub agents: Vec<Service>,
+    /// An ext_proc server to run before the filter.
+    pub semantic_router: Option<Service>,
+    /// Where to write an access log.
+    pub access_log: Option<PathBuf>,
+    /// The filter.
+    pub filter: Filter,
+}
+
+/// The names of the headers that steer a request.
+#[derive(Clone, PartialEq)]
+pub struct Headers {
+    /// Lists the replicas to try.
+    pub destination: &'static str,
+    /// Names the pool.
+    pub pool: &'static str,
+    /// Removed from every request before any filter sees it.
+    pub stripped: Vec<&'static str>,
+}
+
+/// The filter and its settings.
+#[derive(Clone, PartialEq)]
+pub struct Filter {
+    /// The code.
+    pub module: Module,
+    /// Whether it must pick without pausing for the body.
+    pub header_only: bool,
+    /// The bearer token that the agents require.
+    pub agent_token: Option<String>,
+    /// The fleet to route by until an agent sends one.
+    pub fleet: Option<serde_json::Value>,
+}
+
+/// The replicas that may serve one logical model.
+#[derive(Clone, PartialEq)]
+pub struct Pool {
+    /// The pool header's value, and the cluster's name.
+    pub id: String,
+    /// The replicas, each address once.
+    pub endpoints: Vec<Endpoint>,
+}
+
+/// One replica.
+#[derive(Clone, PartialEq)]
+pub struct Endpoint {
+    /// Where it listens.
+    pub address: SocketAddr,
+    /// The `Host` header that it gets.
+    pub authority: String,
+    /// Its share when Envoy balances. At 0 it is a last resort.
+    pub weight: u32,
+    /// The bearer token that it requires.
+    pub token: Option<String>,
+    /// Set when it speaks HTTPS.
+    pub tls: Option<UpstreamTls>,
+}
+
+/// A gRPC server.
+#[derive(Clone, PartialEq)]
+pub struct Service {
+    /// An IP address without brackets, or a name for Envoy to resolve.
+    pub host: String,
+    /// The port.
+    pub port: u16,
+    /// Set when it speaks TLS.
+    pub tls: Option<UpstreamTls>,
+}
+
+/// How to check a server, and what to show it.
+#[derive(Clone, PartialEq)]
+pub struct UpstreamTls {
+    /// What its certificate must chain to.
+    pub trust: Trust,
+    /// The name or IP address that its certificate must hold. `None` suits a `trust` that is the
+    /// server's own certificate.
+    pub server_name: Option<String>,
+    /// A client certificate.
+    pub identity: Option<KeyPair>,
+}
+
+/// Trusted certificates.
+#[derive(Clone, PartialEq)]
+pub enum Trust {
+    /// The system's bundle.
+    System,
+    /// These, as PEM text.
+    Pem(String),
+}
+
+/// A certificate chain and its key, as PEM text. They are copied into the generated files, so a
+/// renewal is an ordinary update and a broken one cannot stop a restart.
+#[derive(Clone, PartialEq)]
+pub struct KeyPair {
+    /// The chain.
+    pub chain: String,
+    /// The key.
+    pub key: String,
+}
