@@ -117,6 +117,26 @@ pub struct Fleet {
     pub settings: Settings,
 }
 
+impl Fleet {
+    /// The body of `GET /v1/models`: every model and adapter that a client can name.
+    pub fn models_json(&self) -> String {
+        let mut listed = hashbrown::HashSet::new();
+        let entries: Vec<String> = (self.pools.iter())
+            .flat_map(|pool| {
+                // Only a catch-all pool's aliases are models in their own right.
+                let aliases = pool.aliases.iter().filter(|_| pool.catch_all);
+                std::iter::once(&pool.model).chain(aliases).chain(&pool.adapters)
+            })
+            .filter(|name| listed.insert(*name))
+            .filter_map(|name| serde_json::to_string(name).ok())
+            .map(|id| {
+                format!(r#"{{"id":{id},"object":"model","created":0,"owned_by":"warmroute"}}"#)
+            })
+            .collect();
+        format!(r#"{{"object":"list","data":[{}]}}"#, entries.join(","))
+    }
+}
+
 /// A name for `model`'s pool that is safe in a header, a cluster name, a stat and a file name.
 pub fn pool_id(model: &str) -> String {
     let readable = model.chars().take(48);

@@ -1,5 +1,8 @@
 //! The header names that users and generated Envoy config depend on.
 
+use std::borrow::Cow;
+use std::fmt::Write;
+
 /// To Envoy's router: `ip:port`, then runners-up for retries.
 pub const DESTINATION: &str = "x-gateway-destination-endpoint";
 /// To Envoy's route table: the pool's id.
@@ -30,3 +33,21 @@ pub const FRESHNESS: &str = "x-warmroute-freshness";
 pub const TELEMETRY_AGE: &str = "x-warmroute-telemetry-age-ms";
 /// Response: why the request went where it did.
 pub const REASON: &str = "x-warmroute-reason";
+
+/// Makes text safe as a header's value, by percent-encoding all but printable ASCII.
+pub fn escape(text: &str) -> Cow<'_, str> {
+    let is_plain = |byte: u8| matches!(byte, b' '..=b'~');
+    if text.bytes().all(is_plain) {
+        return Cow::Borrowed(text);
+    }
+    let mut escaped = String::new();
+    for byte in text.bytes() {
+        if is_plain(byte) {
+            escaped.push(char::from(byte));
+        } else {
+            // Writing to a string cannot fail.
+            let _ = write!(escaped, "%{byte:02X}");
+        }
+    }
+    Cow::Owned(escaped)
+}

@@ -14,12 +14,37 @@
 pub mod change;
 pub mod decision;
 pub mod fleet;
+pub mod flight;
 pub mod headers;
+mod index;
+mod ledger;
 pub mod observation;
+pub mod pick;
+pub mod policy;
+mod pools;
+mod prompt;
+pub mod refusal;
+mod replicas;
 pub mod request;
+pub mod router;
 pub mod scan;
 pub mod settings;
 pub mod usage;
 
 /// Milliseconds on the caller's clock. Only differences mean anything.
 pub type Millis = u64;
+
+/// The time from `then` to `now`. A stamp in the future counts as that far in the past, so a clock
+/// that jumps back ages things instead of keeping them fresh.
+pub fn elapsed(then: Millis, now: Millis) -> Millis {
+    now.abs_diff(then)
+}
+
+/// Combines two hashes into one, the same on every target.
+fn mix(a: u64, b: u64) -> u64 {
+    // The finaliser of SplitMix64.
+    let mut x = a ^ b.rotate_left(32).wrapping_add(0x9e37_79b9_7f4a_7c15);
+    x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    x ^ (x >> 31)
+}

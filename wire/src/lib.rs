@@ -1,1 +1,70 @@
-//! The protobuf between filter and agent.
+//! The protobuf between filter and agent, and its conversions to and from the core's types.
+//!
+//! Conversions are lenient: a value that a newer peer added is skipped or defaulted, never an
+//! error.
+
+// This runs inside the filter, where a panic cuts every stream on its worker.
+#![deny(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    clippy::panic,
+    clippy::unreachable,
+    clippy::indexing_slicing,
+    clippy::string_slice
+)]
+
+/// Converts both ways between a core enum and its namesake on the wire.
+macro_rules! mirror_enum {
+    ($name:ident: $($variant:ident),+) => {
+        impl From<$name> for v1::$name {
+            fn from(value: $name) -> Self {
+                match value { $($name::$variant => Self::$variant),+ }
+            }
+        }
+
+        impl From<v1::$name> for $name {
+            fn from(value: v1::$name) -> Self {
+                match value { $(v1::$name::$variant => Self::$variant),+ }
+            }
+        }
+    };
+}
+
+/// Converts both ways between a core struct and a namesake whose fields have the same types.
+macro_rules! mirror_struct {
+    ($name:ident: $($field:ident),+) => {
+        impl From<$name> for v1::$name {
+            fn from(value: $name) -> Self {
+                Self { $($field: value.$field),+ }
+            }
+        }
+
+        impl From<v1::$name> for $name {
+            fn from(value: v1::$name) -> Self {
+                Self { $($field: value.$field),+ }
+            }
+        }
+    };
+}
+
+mod change;
+mod decision;
+mod fleet;
+
+pub use change::{decode_change, encode_change};
+pub use decision::{decode_record, encode_record};
+
+/// The generated messages.
+#[expect(missing_docs, reason = "the core's namesakes carry the documentation")]
+pub mod v1 {
+    include!(concat!(env!("OUT_DIR"), "/warmroute.v1.rs"));
+}
+
+/// The gRPC service that the agent serves.
+pub const SERVICE: &str = "warmroute.v1.Agent";
+/// Its one method.
+pub const METHOD: &str = "Sync";
+
+fn convert_all<A: Into<B>, B>(items: Vec<A>) -> Vec<B> {
+    items.into_iter().map(Into::into).collect()
+}

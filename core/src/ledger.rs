@@ -1,0 +1,183 @@
+//! The requests in flight. Each is a named charge, so a release counts once however often it is
+//! told, and a charge belongs to a writer, so a crashed worker or gateway expires instead of
+//! leaking.
+
+use hashbrown::HashMap;
+use hashbrown::hash_map::Entry;
+
+use crate::change::{Charge, Ticket};
+use crate::replicas::{Replicas, Slot};
+use crate::{Millis, elapsed};
+
+/// How long a writer's charges outlive its last word.
+const WRITER_TTL: Millis = 5_000;
+const MAX_CHARGES: usize = 65_536;
+const MAX_WRITERS: usize = 4_096;
+
+#[derive(Debug)]
+struct Held {
+    slot: Slot,
+    charge: Charge,
+    marks: Box<[u64]>,
+}
+
+#[derive(Debug, Default)]
+struct Writer {
+    heard_at: Millis,
+    charges: HashMap<u64, Held>,
+}
+
+/// What the charges add up to, apart from each replica's load.
+#[derive(Debug, Default)]
+struct Totals {
+    charges: usize,
+    sharers: HashMap<u64, u32>,
+}
+
+impl Totals {
+    fn add(&mut self, held: &Held, replicas: &mut Replicas) {
+        self.charges += 1;
+        for mark in &held.marks {
+            *self.sharers.entry(*mark).or_default() += 1;
+        }
+        if let Some(state) = replicas.get_mut(held.slot) {
+            state.load.requests += 1;
+            state.load.resident_tokens += u64::from(held.charge.prompt_tokens);
+            state.load.pending_tokens += u64::from(held.charge.pending_tokens);
+            state.note_peak();
+        }
+    }
+
+    fn remove(&mut self, held: &mut Held, replicas: &mut Replicas) {
+        self.charges = self.charges.saturating_sub(1);
+        for mark in &held.marks {
+            if let Entry::Occupied(mut sharers) = self.sharers.entry(*mark) {
+                *sharers.get_mut() -= 1;
+                if *sharers.get() == 0 {
+                    sharers.remove();
+                }
+            }
+        }
+        held.finish_prefill(replicas);
+        if let Some(state) = replicas.get_mut(held.slot) {
+            let load = &mut state.load;
+            load.requests = load.requests.saturating_sub(1);
+            load.resident_tokens =
+                load.resident_tokens.saturating_sub(held.charge.prompt_tokens.into());
+        }
+    }
+}
+
+impl Held {
+    fn finish_prefill(&mut self, replicas: &mut Replicas) {
+        let pending = std::mem::take(&mut self.charge.pending_tokens);
+        if let Some(state) = replicas.get_mut(self.slot) {
+            state.load.pending_tokens = state.load.pending_tokens.saturating_sub(pending.into());
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Ledger {
+    writers: HashMap<u64, Writer>,
+    totals: Totals,
+}
+
+impl Ledger {
+    /// How many requests in flight hold `mark`.
+    pub(crate) fn sharers(&self, mark: u64) -> u32 {
+        self.totals.sharers.get(&mark).copied().unwrap_or(0)
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.totals.charges
+    }
+
+    pub(crate) fn get(&self, ticket: Ticket) -> Option<Charge> {
+        Some(self.writers.get(&ticket.writer)?.charges.get(&ticket.serial)?.charge)
+    }
+
+    /// A writer's charges, by rising serial.
+    pub(crate) fn charges_of(&self, writer: u64) -> Vec<(u64, Charge)> {
+        let held = self.writers.get(&writer).into_iter().flat_map(|writer| &writer.charges);
+        let mut charges: Vec<_> = held.map(|(serial, held)| (*serial, held.charge)).collect();
+        charges.sort_unstable_by_key(|(serial, _)| *serial);
+        charges
+    }
+
+    /// Adds a charge, unless it is there already or the ledger is full.
+    pub(crate) fn charge(
+        &mut self,
+        ticket: Ticket,
+        charge: Charge,
+        marks: &[u64],
+        replicas: &mut Replicas,
+        now: Millis,
+    ) {
+        let no_room_for_writer =
+            self.writers.len() >= MAX_WRITERS && !self.writers.contains_key(&ticket.writer);
+        if self.totals.charges >= MAX_CHARGES || no_room_for_writer {
+            return;
+        }
+        let Some(slot) = replicas.admit(charge.replica, now) else { return };
+        let writer = self.writers.entry(ticket.writer).or_default();
+        writer.heard_at = now;
+        if let Entry::Vacant(vacant) = writer.charges.entry(ticket.serial) {
+            self.totals.add(vacant.insert(Held { slot, charge, marks: marks.into() }), replicas);
+        }
+    }
+
+    pub(crate) fn finish_prefill(&mut self, ticket: Ticket, replicas: &mut Replicas) {
+        let writer = self.writers.get_mut(&ticket.writer);
+        if let Some(held) = writer.and_then(|writer| writer.charges.get_mut(&ticket.serial)) {
+            held.finish_prefill(replicas);
+        }
+    }
+
+    /// Removes a charge and says where it was.
+    pub(crate) fn release(&mut self, ticket: Ticket, replicas: &mut Replicas) -> Option<Slot> {
+        let mut held = self.writers.get_mut(&ticket.writer)?.charges.remove(&ticket.serial)?;
+        self.totals.remove(&mut held, replicas);
+        Some(held.slot)
+    }
+
+    /// Makes a writer's charges exactly `charges`.
+    pub(crate) fn reconcile(
+        &mut self,
+        writer: u64,
+        charges: &[(u64, Charge)],
+        replicas: &mut Replicas,
+        now: Millis,
+    ) {
+        let mut missing: HashMap<u64, Charge> = charges.iter().copied().collect();
+        if let Some(known) = self.writers.get_mut(&writer) {
+            known.heard_at = now;
+            known.charges.retain(|serial, held| {
+                let Some(charge) = missing.remove(serial) else {
+                    self.totals.remove(held, replicas);
+                    return false;
+                };
+                if charge.pending_tokens == 0 {
+                    held.finish_prefill(replicas);
+                }
+                true
+            });
+        }
+        for (serial, charge) in charges.iter().filter(|(serial, _)| missing.contains_key(serial)) {
+            self.charge(Ticket { writer, serial: *serial }, *charge, &[], replicas, now);
+        }
+    }
+
+    /// Drops the writers that have gone silent, but never `own`.
+    pub(crate) fn expire(&mut self, own: u64, replicas: &mut Replicas, now: Millis) {
+        self.writers.retain(|id, writer| {
+            let alive = *id == own || elapsed(writer.heard_at, now) <= WRITER_TTL;
+            if !alive {
+                for held in writer.charges.values_mut() {
+                    self.totals.remove(held, replicas);
+                }
+            }
+            alive
+        });
+    }
+}

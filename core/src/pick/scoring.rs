@@ -1,0 +1,222 @@
+//! Turns the ledger, the index and telemetry into the policy's inputs, and keeps the cheapest few.
+
+use smallvec::SmallVec;
+
+use crate::decision::{Candidate, CostInputs, Reason};
+use crate::index::Key;
+use crate::observation::Freshness;
+use crate::pools::{Member, PoolView};
+use crate::prompt::Overlap;
+use crate::replicas::{ReplicaState, Slot};
+use crate::router::Router;
+use crate::{Millis, mix, policy};
+
+/// Candidates kept for retries and for the record.
+const LEADERS: usize = 4;
+/// The share of its weight with which a new replica starts.
+const RAMP_START: f64 = 0.3;
+/// Requests assumed to be queued on a replica that has gone silent.
+const SILENT_QUEUE: f64 = 2.0;
+/// What is assumed uncached on a session's home, as a share of the cost elsewhere.
+const SESSION_UNCACHED: f64 = 0.25;
+/// A session is worth at least this many tokens, however short its request.
+const SESSION_LEAST_TOKENS: f64 = 256.0;
+/// A session leaves a home that has this many requests more than twice the idlest replica's.
+const SESSION_LOAD_SLACK: f64 = 8.0;
+
+pub(super) struct Scored {
+    /// A position in the pool.
+    pub(super) member: usize,
+    pub(super) inputs: CostInputs,
+    cost: f64,
+    tie_break: u32,
+}
+
+pub(super) struct Ranking {
+    /// Cheapest first.
+    pub(super) leaders: SmallVec<[Scored; LEADERS + 1]>,
+    pub(super) reason: Reason,
+}
+
+/// What each candidate is measured against.
+struct Field {
+    /// Means over the fresh candidates, if there are any: foreign requests and recent tokens.
+    fresh_means: Option<(f64, f64)>,
+    least_requests: f64,
+    least_uncached: f64,
+    most_uncached: f64,
+}
+
+pub(super) struct Scorer<'a> {
+    pub(super) router: &'a Router,
+    pub(super) pool: &'a PoolView,
+    pub(super) overlap: &'a Overlap,
+    pub(super) tokens_per_byte: f64,
+    pub(super) prompt_tokens: u32,
+    /// The hash of the adapter's name, and its key in the index.
+    pub(super) adapter: Option<(u64, Key)>,
+    pub(super) seed: u64,
+    pub(super) now: Millis,
+}
+
+impl Scorer<'_> {
+    pub(super) fn rank(&self, members: &[usize], session_home: Option<Slot>) -> Ranking {
+        let field = self.survey(members);
+        let home = session_home.filter(|home| self.hint_applies(*home, members, &field));
+        let adapter_homes = self.adapter_homes();
+        let weights = &self.router.fleet().settings.weights;
+
+        let mut leaders: SmallVec<[Scored; LEADERS + 1]> = SmallVec::new();
+        for (at, member, state) in self.candidates(members) {
+            let mut inputs = self.inputs(member, state, &field);
+            inputs.adapter_missing = self.adapter.is_some_and(|(adapter, _)| {
+                !state.holds_adapter(adapter) && adapter_homes.binary_search(&member.slot).is_err()
+            });
+            if let Some(home) = home {
+                let warmth = if home == member.slot { SESSION_UNCACHED } else { 1.0 };
+                inputs.discounted_tokens =
+                    inputs.discounted_tokens.max(SESSION_LEAST_TOKENS) * warmth;
+            }
+            let cost = policy::cost(&inputs, weights);
+            if leaders.get(LEADERS - 1).is_some_and(|last| cost > last.cost) {
+                continue;
+            }
+            let tie_break = mix(self.seed, state.id.0) as u32;
+            let place = leaders.partition_point(|leader| {
+                policy::order((leader.cost, leader.tie_break), (cost, tie_break)).is_le()
+            });
+            leaders.insert(place, Scored { member: at, inputs, cost, tie_break });
+            leaders.truncate(LEADERS);
+        }
+
+        let picked = leaders.first().and_then(|best| self.pool.members.get(best.member));
+        let reason = match picked.map(|member| member.slot) {
+            Some(slot) if home == Some(slot) => Reason::SessionAffinity,
+            Some(slot) if self.overlap.remainder(slot).uncached < field.most_uncached => {
+                Reason::PrefixAffinity
+            }
+            _ => Reason::LeastLoad,
+        };
+        Ranking { leaders, reason }
+    }
+
+    pub(super) fn describe(&self, scored: &Scored) -> Option<Candidate> {
+        let member = self.pool.members.get(scored.member)?;
+        let state = self.router.replicas.get(member.slot)?;
+        let uncached = scored.inputs.uncached_tokens.ceil() as u32;
+        Some(Candidate {
+            endpoint: member.replica.endpoint.clone(),
+            rank: member.replica.rank,
+            backend_ref: member.replica.backend_ref.clone(),
+            engine: member.replica.engine.clone(),
+            freshness: self.freshness(state),
+            telemetry_age_ms: state.telemetry.age_ms(self.now),
+            confidence: state.telemetry.confidence,
+            cached_tokens: self.prompt_tokens.saturating_sub(uncached),
+            inputs: scored.inputs,
+            cost: scored.cost,
+            tie_break: scored.tie_break,
+        })
+    }
+
+    fn candidates(
+        &self,
+        members: &[usize],
+    ) -> impl Iterator<Item = (usize, &Member, &ReplicaState)> {
+        members.iter().filter_map(|at| {
+            let member = self.pool.members.get(*at)?;
+            Some((*at, member, self.router.replicas.get(member.slot)?))
+        })
+    }
+
+    fn freshness(&self, state: &ReplicaState) -> Freshness {
+        Freshness::of(state.telemetry.age_ms(self.now), self.router.fleet().settings.ttl_ms)
+    }
+
+    /// The slots that have served the adapter lately, sorted.
+    fn adapter_homes(&self) -> Vec<Slot> {
+        let holders = |(_, key)| self.router.index.holders(key, &self.router.replicas);
+        self.adapter.and_then(holders).map(Iterator::collect).unwrap_or_default()
+    }
+
+    fn known_requests(&self, state: &ReplicaState) -> f64 {
+        let fresh = self.freshness(state) == Freshness::Fresh;
+        f64::from(state.load.requests) + if fresh { state.telemetry.foreign_requests } else { 0.0 }
+    }
+
+    fn survey(&self, members: &[usize]) -> Field {
+        let mut field = Field {
+            fresh_means: None,
+            least_requests: f64::MAX,
+            least_uncached: f64::MAX,
+            most_uncached: 0.0,
+        };
+        let (mut fresh, mut foreign, mut recent) = (0.0, 0.0, 0.0);
+        for (_, member, state) in self.candidates(members) {
+            if self.freshness(state) == Freshness::Fresh {
+                fresh += 1.0;
+                foreign += state.telemetry.foreign_requests;
+                recent += state.recent_tokens;
+            }
+            let uncached = self.overlap.remainder(member.slot).uncached;
+            field.least_requests = field.least_requests.min(self.known_requests(state));
+            field.least_uncached = field.least_uncached.min(uncached);
+            field.most_uncached = field.most_uncached.max(uncached);
+        }
+        field.fresh_means = (fresh > 0.0).then(|| (foreign / fresh, recent / fresh));
+        field
+    }
+
+    /// A session's home counts as warm only where the body cannot tell it from the others, and not
+    /// under heavy load.
+    fn hint_applies(&self, home: Slot, members: &[usize], field: &Field) -> bool {
+        let is_deepest = |slot| self.overlap.remainder(slot).uncached <= field.least_uncached;
+        let mut deepest = self.candidates(members).filter(|(_, member, _)| is_deepest(member.slot));
+        let has_room =
+            |state| self.known_requests(state) <= 2.0 * field.least_requests + SESSION_LOAD_SLACK;
+        deepest.any(|(_, member, _)| member.slot != home)
+            && (self.candidates(members)).any(|(_, member, state)| {
+                member.slot == home && is_deepest(home) && has_room(state)
+            })
+    }
+
+    fn inputs(&self, member: &Member, state: &ReplicaState, field: &Field) -> CostInputs {
+        let telemetry = &state.telemetry;
+        let mut recent_tokens = state.recent_tokens;
+        let (foreign, queued, kv_usage) = match (self.freshness(state), field.fresh_means) {
+            (Freshness::Fresh, _) => {
+                (telemetry.foreign_requests, telemetry.foreign_queued, telemetry.kv_usage)
+            }
+            // A slow scrape means busy, so silence must never look like idleness.
+            (_, Some((mean_foreign, mean_recent))) => {
+                recent_tokens = recent_tokens.max(mean_recent);
+                let guess = telemetry.foreign_requests.max(mean_foreign / 2.0) + SILENT_QUEUE;
+                (guess, telemetry.foreign_queued + SILENT_QUEUE, None)
+            }
+            (_, None) => (0.0, 0.0, None),
+        };
+        let typical = self.router.typical_tokens.unwrap_or(f64::from(self.prompt_tokens));
+        let remainder = self.overlap.remainder(member.slot);
+        CostInputs {
+            uncached_tokens: remainder.uncached * self.tokens_per_byte,
+            discounted_tokens: remainder.discounted * self.tokens_per_byte,
+            pending_tokens: state.load.pending_tokens as f64 + queued * typical,
+            requests: f64::from(state.load.requests) + foreign,
+            resident_tokens: state.load.resident_tokens as f64 + foreign * typical,
+            recent_tokens,
+            kv_usage,
+            adapter_missing: false,
+            share: member.share * self.ramp(state),
+        }
+    }
+
+    fn ramp(&self, state: &ReplicaState) -> f64 {
+        let ramp_ms = self.router.fleet().settings.ramp_ms;
+        match state.telemetry.uptime_ms(self.now) {
+            Some(uptime) if uptime < ramp_ms => {
+                RAMP_START + (1.0 - RAMP_START) * uptime as f64 / ramp_ms as f64
+            }
+            _ => 1.0,
+        }
+    }
+}

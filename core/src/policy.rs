@@ -1,0 +1,61 @@
+//! The cost of sending a request to a replica, in tokens of prefill. The cheapest wins.
+
+use std::cmp::Ordering;
+
+use crate::decision::{Candidate, CostInputs};
+use crate::settings::Weights;
+
+/// Below this share of the KV cache, usage costs nothing: engines preempt only when nearly full.
+const KV_COMFORT: f64 = 0.8;
+
+/// A cost, split by cause.
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]
+pub struct Terms {
+    /// Waiting behind other prompts.
+    pub queue: f64,
+    /// Computing this prompt, which also delays the requests already there.
+    pub prefill: f64,
+    /// Sharing each decode step with the tokens in flight.
+    pub decode: f64,
+    /// Evicting what was placed recently.
+    pub churn: f64,
+    /// A nearly full KV cache.
+    pub kv_pressure: f64,
+    /// Loading the adapter.
+    pub adapter: f64,
+}
+
+/// Splits the cost of one candidate.
+pub fn terms(inputs: &CostInputs, weights: &Weights) -> Terms {
+    // A replica with half the share feels its load twice as much.
+    let strain = 1.0 / inputs.share;
+    let fullness = inputs.kv_usage.map_or(0.0, |usage| (usage - KV_COMFORT) / (1.0 - KV_COMFORT));
+    let fullness = fullness.clamp(0.0, 1.0);
+    Terms {
+        queue: inputs.pending_tokens * strain,
+        prefill: inputs.discounted_tokens
+            * (weights.uncached + weights.contention * inputs.requests * strain),
+        decode: weights.resident * inputs.resident_tokens * strain,
+        // Counting this request too lets a share matter on an idle fleet.
+        churn: weights.recent * (inputs.recent_tokens + inputs.discounted_tokens) * strain,
+        kv_pressure: weights.kv_pressure * fullness * fullness,
+        adapter: if inputs.adapter_missing { weights.adapter_load } else { 0.0 },
+    }
+}
+
+/// The cost of one candidate.
+pub fn cost(inputs: &CostInputs, weights: &Weights) -> f64 {
+    let Terms { queue, prefill, decode, churn, kv_pressure, adapter } = terms(inputs, weights);
+    queue + prefill + decode + churn + kv_pressure + adapter
+}
+
+/// Orders candidates by cost, then by their random draw.
+pub(crate) fn order(a: (f64, u32), b: (f64, u32)) -> Ordering {
+    a.0.total_cmp(&b.0).then(a.1.cmp(&b.1))
+}
+
+/// The one of `candidates` that `weights` would pick, from their recorded inputs.
+pub fn best<'a>(candidates: &'a [Candidate], weights: &Weights) -> Option<&'a Candidate> {
+    let rank = |candidate: &Candidate| (cost(&candidate.inputs, weights), candidate.tie_break);
+    candidates.iter().min_by(|a, b| order(rank(a), rank(b)))
+}

@@ -1,0 +1,158 @@
+//! The fleet, arranged for picking: names lead to pools, and pools to slots.
+
+use std::sync::Arc;
+
+use hashbrown::{HashMap, HashSet};
+use smallvec::SmallVec;
+
+use crate::Millis;
+use crate::fleet::{Pool, Replica, ReplicaId, Role};
+use crate::replicas::{Replicas, Slot};
+use crate::request::{Api, id_hash};
+
+/// What a pick reads of each replica in a pool, kept small so that a large pool stays in cache.
+#[derive(Debug)]
+pub(crate) struct Member {
+    pub(crate) slot: Slot,
+    pub(crate) role: Role,
+    pub(crate) cordoned: bool,
+    pub(crate) context_length: Option<u32>,
+    /// Its weight relative to the pool's heaviest.
+    pub(crate) share: f64,
+    apis: u8,
+    served_names: SmallVec<[u64; 1]>,
+    pub(crate) replica: Arc<Replica>,
+}
+
+impl Member {
+    /// A weight of 0 still has to divide.
+    const LEAST_SHARE: f64 = 1e-6;
+
+    pub(crate) fn serves_api(&self, api: Api) -> bool {
+        self.apis == 0 || self.apis & api_bit(api) != 0
+    }
+
+    pub(crate) fn serves_name(&self, name: u64) -> bool {
+        self.served_names.is_empty() || self.served_names.contains(&name)
+    }
+}
+
+fn api_bit(api: Api) -> u8 {
+    1 << api as u8
+}
+
+#[derive(Debug)]
+pub(crate) struct PoolView {
+    pub(crate) id: String,
+    pub(crate) model: String,
+    /// Keeps this pool's prompts and sessions apart from every other's.
+    pub(crate) seed: u64,
+    pub(crate) catch_all: bool,
+    pub(crate) prefill_sidecar: bool,
+    pub(crate) members: Vec<Member>,
+    positions: HashMap<ReplicaId, usize>,
+    served_names: HashSet<u64>,
+    accepts_any_name: bool,
+}
+
+impl PoolView {
+    fn new(pool: &Pool, replicas: &mut Replicas, now: Millis) -> Self {
+        let heaviest = pool.replicas.iter().map(|replica| replica.weight).max().unwrap_or(1).max(1);
+        let mut positions = HashMap::new();
+        let mut members = Vec::new();
+        for replica in &pool.replicas {
+            let id = replica.id();
+            let Some(slot) = replicas.admit(id, now).filter(|_| !positions.contains_key(&id))
+            else {
+                continue;
+            };
+            positions.insert(id, members.len());
+            members.push(Member {
+                slot,
+                role: replica.role,
+                cordoned: replica.cordoned,
+                context_length: replica.context_length,
+                share: (f64::from(replica.weight) / f64::from(heaviest)).max(Member::LEAST_SHARE),
+                apis: replica.apis.iter().fold(0, |bits, api| bits | api_bit(*api)),
+                served_names: replica.served_models.iter().map(|n| id_hash(n.as_bytes())).collect(),
+                replica: Arc::new(replica.clone()),
+            });
+        }
+        Self {
+            id: pool.id.clone(),
+            model: pool.model.clone(),
+            seed: id_hash(pool.id.as_bytes()),
+            catch_all: pool.catch_all,
+            prefill_sidecar: pool.prefill_sidecar,
+            served_names: members.iter().flat_map(|m| m.served_names.iter().copied()).collect(),
+            accepts_any_name: members.iter().any(|member| member.served_names.is_empty()),
+            members,
+            positions,
+        }
+    }
+
+    pub(crate) fn member(&self, endpoint: &str, rank: Option<u32>) -> Option<&Member> {
+        self.members.get(*self.positions.get(&ReplicaId::of(endpoint, rank))?)
+    }
+
+    /// Whether any member takes this model name.
+    pub(crate) fn serves_name(&self, name: u64) -> bool {
+        self.accepts_any_name || self.served_names.contains(&name)
+    }
+}
+
+/// How a request's model name led to its pool.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Naming {
+    /// The model's own name or an alias.
+    Model,
+    /// An adapter's name.
+    Adapter,
+    /// No name, or one that a catch-all pool took.
+    Unnamed,
+    /// A name that nothing has, forwarded because there is only one pool.
+    Unknown,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Pools {
+    views: Vec<Arc<PoolView>>,
+    names: HashMap<String, (usize, Naming)>,
+}
+
+impl Pools {
+    pub(crate) fn new(pools: &[Pool], replicas: &mut Replicas, now: Millis) -> Self {
+        let views: Vec<_> =
+            pools.iter().map(|p| Arc::new(PoolView::new(p, replicas, now))).collect();
+        replicas.set_members(views.iter().flat_map(|v| &v.members).map(|member| member.slot), now);
+        // A model's own name outranks another pool's alias or adapter.
+        let mut names: HashMap<_, _> = (pools.iter().enumerate())
+            .map(|(at, pool)| (pool.model.clone(), (at, Naming::Model)))
+            .collect();
+        for (at, pool) in pools.iter().enumerate() {
+            let adapters = pool.adapters.iter().map(|name| (name, Naming::Adapter));
+            for (name, naming) in
+                adapters.chain(pool.aliases.iter().map(|name| (name, Naming::Model)))
+            {
+                names.entry(name.clone()).or_insert((at, naming));
+            }
+        }
+        Self { views, names }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.views.is_empty()
+    }
+
+    pub(crate) fn resolve(&self, name: Option<&str>) -> Option<(&Arc<PoolView>, Naming)> {
+        if let Some((at, naming)) = name.and_then(|name| self.names.get(name)) {
+            return Some((self.views.get(*at)?, *naming));
+        }
+        match (self.views.iter().find(|view| view.catch_all), self.views.as_slice()) {
+            (Some(view), _) => Some((view, Naming::Unnamed)),
+            (None, [only]) if name.is_some() => Some((only, Naming::Unknown)),
+            (None, [only]) => Some((only, Naming::Unnamed)),
+            (None, _) => None,
+        }
+    }
+}

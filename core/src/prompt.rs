@@ -1,0 +1,130 @@
+//! A prompt against the index: how much of it each replica holds, and which marks to remember.
+
+use crate::index::{Index, Key};
+use crate::ledger::Ledger;
+use crate::mix;
+use crate::replicas::{Replicas, Slot};
+use crate::request::Mark;
+
+/// Marks kept at these distances from a prompt's end, where the next turn is likely to branch.
+const KEPT_FROM_END: [usize; 10] = [0, 1, 2, 3, 4, 6, 8, 12, 16, 24];
+/// Boundaries kept at each end: tools and system text at the start, the last turn at the end.
+const KEPT_BOUNDARIES: usize = 3;
+
+fn key(scope: u64, mark: &Mark) -> Key {
+    Key::mark(mix(scope, mark.hash))
+}
+
+/// The keys under which to remember a prompt. Every mark is looked up, but only a few dozen are
+/// stored, because every worker of every gateway repeats each store.
+pub(crate) fn keys_to_remember(scope: u64, marks: &[Mark]) -> Vec<u64> {
+    let boundaries = marks.iter().filter(|mark| mark.boundary).count();
+    let (mut boundaries_seen, mut next_offset) = (0, 0);
+    let mut keys = Vec::with_capacity(marks.len().min(48));
+    for (from_end, mark) in (0..marks.len()).rev().zip(marks) {
+        // The grid depends only on what came before, so prompts that share a prefix share it too.
+        let on_grid = mark.offset >= next_offset;
+        if on_grid {
+            next_offset = mark.offset.saturating_add(mark.offset / 3 + 1);
+        }
+        boundaries_seen += usize::from(mark.boundary);
+        let outer_boundary = mark.boundary
+            && (boundaries_seen <= KEPT_BOUNDARIES
+                || boundaries - boundaries_seen < KEPT_BOUNDARIES);
+        if on_grid || outer_boundary || KEPT_FROM_END.contains(&from_end) {
+            keys.push(key(scope, mark).0);
+        }
+    }
+    keys
+}
+
+/// What is left to compute on a replica, in bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Remainder {
+    pub(crate) uncached: f64,
+    /// The same with each block divided by (1 + n)², where n requests in flight hold it: copying a
+    /// hot prefix to one more replica is an investment.
+    pub(crate) discounted: f64,
+}
+
+/// How much of one prompt each replica holds.
+pub(crate) struct Overlap {
+    /// By slot, a position in `remainders` counted from 1; 0 for a replica that holds nothing.
+    depths: Vec<u16>,
+    remainders: Vec<Remainder>,
+    cold: Remainder,
+}
+
+impl Overlap {
+    pub(crate) fn find(
+        scope: u64,
+        marks: &[Mark],
+        prompt_bytes: u32,
+        (index, ledger, replicas): (&Index, &Ledger, &Replicas),
+    ) -> Self {
+        let mut overlap =
+            Self { depths: Vec::new(), remainders: Vec::new(), cold: Remainder::default() };
+        let (mut end, mut discount) = (prompt_bytes, 1.0_f64);
+        for mark in marks.iter().rev() {
+            let key = key(scope, mark);
+            let Some(holders) = index.holders(key, replicas) else { continue };
+            overlap.add_span(end.saturating_sub(mark.offset), discount);
+            end = end.min(mark.offset);
+            // A request that holds this mark holds all that comes before it.
+            let sharers = 1.0 + f64::from(ledger.sharers(key.0));
+            discount = discount.min(1.0 / (sharers * sharers));
+
+            overlap.remainders.push(overlap.cold);
+            overlap.depths.resize(replicas.len(), 0);
+            let depth = u16::try_from(overlap.remainders.len()).unwrap_or(0);
+            for slot in holders {
+                if let Some(deepest @ 0) = overlap.depths.get_mut(usize::from(slot)) {
+                    *deepest = depth;
+                }
+            }
+        }
+        overlap.add_span(end, discount);
+        overlap
+    }
+
+    fn add_span(&mut self, bytes: u32, discount: f64) {
+        self.cold.uncached += f64::from(bytes);
+        self.cold.discounted += f64::from(bytes) * discount;
+    }
+
+    pub(crate) fn remainder(&self, slot: Slot) -> Remainder {
+        let depth = self.depths.get(usize::from(slot)).and_then(|depth| depth.checked_sub(1));
+        depth.and_then(|at| self.remainders.get(usize::from(at))).copied().unwrap_or(self.cold)
+    }
+}
+
+/// Learns how many bytes make a token from the counts that replies report.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct TokenScale {
+    bytes: f64,
+    tokens: f64,
+}
+
+impl Default for TokenScale {
+    /// Four bytes a token, with the weight of one long prompt.
+    fn default() -> Self {
+        Self { bytes: 8_192.0, tokens: 2_048.0 }
+    }
+}
+
+impl TokenScale {
+    /// Below this, the chat template's own tokens swamp the ratio.
+    const LEAST_BYTES: u32 = 512;
+
+    pub(crate) fn tokens_per_byte(&self) -> f64 {
+        self.tokens / self.bytes
+    }
+
+    pub(crate) fn learn(&mut self, bytes: u32, tokens: u32) {
+        if bytes >= Self::LEAST_BYTES {
+            let bytes = f64::from(bytes);
+            self.bytes = self.bytes * 0.95 + bytes;
+            self.tokens = self.tokens * 0.95 + f64::from(tokens).clamp(bytes / 12.0, bytes);
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! The few requests that are answered instead of forwarded, as OpenAI-shaped errors.
+
+/// An error for the client.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Refusal {
+    /// The HTTP status.
+    pub status: u16,
+    /// The error's `code`.
+    pub code: &'static str,
+    /// The error's `message`.
+    pub message: String,
+}
+
+impl Refusal {
+    fn new(status: u16, code: &'static str, message: impl Into<String>) -> Self {
+        Self { status, code, message: message.into() }
+    }
+
+    pub(crate) fn unknown_model(name: &str) -> Self {
+        let message =
+            format!("The model `{name}` is not served here. GET /v1/models lists the models.");
+        Self::new(404, "model_not_found", message)
+    }
+
+    pub(crate) fn missing_model() -> Self {
+        let message = "Several models are served here, and no `model` could be read from this request. \
+                       Send uncompressed JSON with a `model`.";
+        Self::new(400, "missing_model", message)
+    }
+
+    pub(crate) fn no_pools() -> Self {
+        Self::new(
+            503,
+            "no_models",
+            "This gateway has no models yet: it has not heard from its agent.",
+        )
+    }
+
+    pub(crate) fn saturated() -> Self {
+        Self::new(429, "pool_saturated", "Every replica of this model is at its limit of requests.")
+    }
+
+    /// For a body that reached `limit_bytes` before it named its model.
+    pub fn model_too_late(limit_bytes: usize) -> Self {
+        let message = format!(
+            "No `model` in the first {} MiB of the body. Put `model` before the prompt.",
+            limit_bytes >> 20
+        );
+        Self::new(413, "request_too_large", message)
+    }
+
+    /// For a body that cannot be held now, and has not yet named its model.
+    pub fn holding_too_much() -> Self {
+        let message =
+            "Too many large requests are being uploaded. Retry, or put `model` before the prompt.";
+        Self::new(503, "too_many_uploads", message)
+    }
+
+    /// The value for `Retry-After`, when waiting may help.
+    pub fn retry_after(&self) -> Option<&'static str> {
+        matches!(self.status, 429 | 503).then_some("1")
+    }
+
+    /// The JSON body.
+    pub fn body(&self) -> String {
+        let kind = match self.status {
+            429 => "rate_limit_error",
+            500.. => "server_error",
+            _ => "invalid_request_error",
+        };
+        let message = serde_json::to_string(&self.message).unwrap_or_default();
+        let code = self.code;
+        format!(
+            r#"{{"error":{{"message":{message},"type":"{kind}","param":null,"code":"{code}"}}}}"#
+        )
+    }
+}

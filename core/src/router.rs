@@ -1,0 +1,201 @@
+//! One copy of the routing state. Routers that apply the same changes reach the same picks.
+
+use hashbrown::HashMap;
+
+use crate::change::{Change, Charge, IndexShard, Ticket};
+use crate::fleet::{Fleet, ReplicaId};
+pub use crate::index::SHARDS;
+use crate::index::{Index, Key};
+use crate::ledger::Ledger;
+use crate::observation::Signals;
+use crate::pools::Pools;
+use crate::prompt::TokenScale;
+pub use crate::replicas::Load;
+use crate::replicas::Replicas;
+use crate::{Millis, elapsed};
+
+const HEARTBEAT_MS: Millis = 1_000;
+/// More than any router sends, so that a corrupt change cannot flood the index.
+const MAX_MARKS_PER_CHANGE: usize = 128;
+
+/// The fleet, its signals, the ledger and the prefix index.
+#[derive(Debug)]
+pub struct Router {
+    fleet: Fleet,
+    pub(crate) pools: Pools,
+    pub(crate) replicas: Replicas,
+    pub(crate) ledger: Ledger,
+    pub(crate) index: Index,
+    /// By pool seed.
+    pub(crate) scales: HashMap<u64, TokenScale>,
+    /// The mean prompt, which stands in for requests that the ledger cannot see.
+    pub(crate) typical_tokens: Option<f64>,
+    /// Requests that will show no first token, each with its start and expected prefill time.
+    pub(crate) draining: Vec<(Ticket, Millis, Millis)>,
+    last_ticket: Ticket,
+    heartbeat_at: Millis,
+    /// The last serial that peers have been told has no charges left.
+    settled_serial: u64,
+}
+
+impl Router {
+    /// An empty router. `writer` must be random: it names this router's charges to every other.
+    pub fn new(writer: u64) -> Self {
+        Self {
+            fleet: Fleet::default(),
+            pools: Pools::default(),
+            replicas: Replicas::default(),
+            ledger: Ledger::default(),
+            index: Index::default(),
+            scales: HashMap::new(),
+            typical_tokens: None,
+            draining: Vec::new(),
+            last_ticket: Ticket { writer, serial: 0 },
+            heartbeat_at: 0,
+            settled_serial: 0,
+        }
+    }
+
+    /// The fleet in force.
+    pub fn fleet(&self) -> &Fleet {
+        &self.fleet
+    }
+
+    /// Replaces the fleet. Load and affinity belong to addresses, so they carry over.
+    pub fn set_fleet(&mut self, fleet: Fleet, now: Millis) {
+        self.pools = Pools::new(&fleet.pools, &mut self.replicas, now);
+        let seeds = fleet.pools.iter().map(|pool| crate::request::id_hash(pool.id.as_bytes()));
+        self.scales =
+            seeds.map(|seed| (seed, self.scales.remove(&seed).unwrap_or_default())).collect();
+        self.fleet = fleet;
+    }
+
+    /// Takes in signals that were received at `now`.
+    pub fn observe(&mut self, signals: &[Signals], now: Millis) {
+        for signals in signals {
+            let slot = self.replicas.admit(signals.replica, now);
+            if let Some(state) = slot.and_then(|slot| self.replicas.get_mut(slot)) {
+                state.observe(signals, now);
+            }
+        }
+    }
+
+    /// Applies a change that another router made. Each writer's changes must come in order, but any
+    /// may be lost or repeated.
+    pub fn apply(&mut self, change: &Change, now: Millis) {
+        match change {
+            Change::Placed { ticket, charge, marks } => {
+                let marks = marks.get(..MAX_MARKS_PER_CHANGE).unwrap_or(marks);
+                if self.ledger.get(*ticket).is_none() {
+                    self.ledger.charge(*ticket, *charge, marks, &mut self.replicas, now);
+                    self.remember(charge, marks, now);
+                }
+            }
+            Change::Prefilled(ticket) => self.ledger.finish_prefill(*ticket, &mut self.replicas),
+            Change::Released(ticket, outcome) => {
+                let slot = self.ledger.release(*ticket, &mut self.replicas);
+                if let Some(state) = slot.and_then(|slot| self.replicas.get_mut(slot)) {
+                    state.record(*outcome, now);
+                }
+            }
+            Change::Pinned { key, replica } => {
+                if let Some(slot) = self.replicas.admit(*replica, now) {
+                    self.index.remember(Key::pin(*key), slot, 0, &self.replicas);
+                }
+            }
+            // Our own heartbeat could only undo what we have done since.
+            Change::Heartbeat { writer, .. } if *writer == self.last_ticket.writer => {}
+            Change::Heartbeat { writer, charges } => {
+                self.ledger.reconcile(*writer, charges, &mut self.replicas, now);
+            }
+        }
+    }
+
+    fn remember(&mut self, charge: &Charge, marks: &[u64], now: Millis) {
+        let tokens = f64::from(charge.prompt_tokens);
+        let typical = self.typical_tokens.get_or_insert(tokens);
+        *typical += (tokens - *typical) / 32.0;
+
+        let Some(slot) = self.replicas.admit(charge.replica, now) else { return };
+        if let Some(state) = self.replicas.get_mut(slot) {
+            state.recent_tokens += f64::from(charge.pending_tokens);
+            state.cache.written += u64::from(charge.pending_tokens);
+        }
+        for mark in marks {
+            self.index.remember(Key::mark(*mark), slot, 0, &self.replicas);
+        }
+    }
+
+    /// Lets time pass; call it about ten times a second. Changes to share go into `out`.
+    pub fn tick(&mut self, now: Millis, out: &mut Vec<Change>) {
+        self.replicas.tick(now);
+        self.ledger.expire(self.last_ticket.writer, &mut self.replicas, now);
+
+        let mut draining = std::mem::take(&mut self.draining);
+        draining.retain(|&(ticket, since, expected)| {
+            let waiting = self.ledger.get(ticket).is_some_and(|charge| charge.pending_tokens > 0);
+            let due = elapsed(since, now) >= expected;
+            if waiting && due {
+                self.commit(Change::Prefilled(ticket), now, out);
+            }
+            waiting && !due
+        });
+        self.draining = draining;
+
+        let Ticket { writer, serial } = self.last_ticket;
+        if elapsed(self.heartbeat_at, now) >= HEARTBEAT_MS && serial != self.settled_serial {
+            self.heartbeat_at = now;
+            let charges = self.ledger.charges_of(writer);
+            if charges.is_empty() {
+                self.settled_serial = serial;
+            }
+            out.push(Change::Heartbeat { writer, charges });
+        }
+    }
+
+    pub(crate) fn next_ticket(&mut self) -> Ticket {
+        self.last_ticket.serial += 1;
+        self.last_ticket
+    }
+
+    /// Applies a change of our own and queues it for the others.
+    pub(crate) fn commit(&mut self, change: Change, now: Millis, out: &mut Vec<Change>) {
+        self.apply(&change, now);
+        out.push(change);
+    }
+
+    /// What the ledger holds against a replica, from every writer.
+    pub fn load(&self, replica: ReplicaId) -> Load {
+        self.replicas.find(replica).map(|state| state.load).unwrap_or_default()
+    }
+
+    /// Whether a replica is being avoided for its recent failures.
+    pub fn is_ejected(&self, replica: ReplicaId, now: Millis) -> bool {
+        self.replicas.find(replica).is_some_and(|state| state.is_ejected(now))
+    }
+
+    /// The charges in the ledger, from every writer.
+    pub fn in_flight(&self) -> usize {
+        self.ledger.len()
+    }
+
+    /// The keys in the prefix index.
+    pub fn index_len(&self) -> usize {
+        self.index.len()
+    }
+
+    /// A number that changes whenever the shard does.
+    pub fn shard_version(&self, shard: usize) -> u32 {
+        self.index.version(shard)
+    }
+
+    /// One of the [`SHARDS`] parts of the index.
+    pub fn export_shard(&self, shard: usize) -> IndexShard {
+        self.index.export(shard, &self.replicas)
+    }
+
+    /// Merges a part of another router's index.
+    pub fn import_shard(&mut self, shard: &IndexShard, now: Millis) {
+        self.index.import(shard, &mut self.replicas, now);
+    }
+}

@@ -1,0 +1,202 @@
+//! The fleet and its signals.
+
+use warmroute_core::fleet::{Fleet, Pool, Replica, ReplicaId, Role};
+use warmroute_core::observation::{Health, Signals};
+use warmroute_core::request::Api;
+use warmroute_core::settings::{FailOpen, Settings, Weights};
+
+use crate::{convert_all, v1};
+
+mirror_enum!(Role: Aggregated, Prefill, Decode);
+mirror_enum!(Health: Unknown, Healthy, Unhealthy);
+mirror_struct!(Weights: uncached, contention, resident, recent, kv_pressure, adapter_load);
+
+fn api_to_wire(api: Api) -> i32 {
+    i32::from(match api {
+        Api::Chat => v1::Api::Chat,
+        Api::Completions => v1::Api::Completions,
+        Api::Responses => v1::Api::Responses,
+        Api::Messages => v1::Api::Messages,
+        Api::Embeddings => v1::Api::Embeddings,
+        Api::Generate => v1::Api::Generate,
+    })
+}
+
+fn api_from_wire(api: v1::Api) -> Option<Api> {
+    match api {
+        v1::Api::Unspecified => None,
+        v1::Api::Chat => Some(Api::Chat),
+        v1::Api::Completions => Some(Api::Completions),
+        v1::Api::Responses => Some(Api::Responses),
+        v1::Api::Messages => Some(Api::Messages),
+        v1::Api::Embeddings => Some(Api::Embeddings),
+        v1::Api::Generate => Some(Api::Generate),
+    }
+}
+
+impl From<Fleet> for v1::Fleet {
+    fn from(fleet: Fleet) -> Self {
+        Self { pools: convert_all(fleet.pools), settings: Some(fleet.settings.into()) }
+    }
+}
+
+impl From<v1::Fleet> for Fleet {
+    fn from(fleet: v1::Fleet) -> Self {
+        Self {
+            pools: convert_all(fleet.pools),
+            settings: fleet.settings.map(Into::into).unwrap_or_default(),
+        }
+    }
+}
+
+impl From<Pool> for v1::Pool {
+    fn from(pool: Pool) -> Self {
+        let Pool { id, model, aliases, adapters, catch_all, prefill_sidecar, replicas } = pool;
+        Self {
+            id,
+            model,
+            aliases,
+            adapters,
+            catch_all,
+            prefill_sidecar,
+            replicas: convert_all(replicas),
+        }
+    }
+}
+
+impl From<v1::Pool> for Pool {
+    fn from(pool: v1::Pool) -> Self {
+        let v1::Pool { id, model, aliases, adapters, catch_all, prefill_sidecar, replicas } = pool;
+        Self {
+            id,
+            model,
+            aliases,
+            adapters,
+            catch_all,
+            prefill_sidecar,
+            replicas: convert_all(replicas),
+        }
+    }
+}
+
+impl From<Replica> for v1::Replica {
+    fn from(replica: Replica) -> Self {
+        Self {
+            role: v1::Role::from(replica.role).into(),
+            apis: replica.apis.into_iter().map(api_to_wire).collect(),
+            endpoint: replica.endpoint,
+            rank: replica.rank,
+            backend_ref: replica.backend_ref,
+            engine: replica.engine,
+            weight: replica.weight,
+            served_models: replica.served_models,
+            context_length: replica.context_length,
+            cordoned: replica.cordoned,
+        }
+    }
+}
+
+impl From<v1::Replica> for Replica {
+    fn from(replica: v1::Replica) -> Self {
+        Self {
+            role: replica.role().into(),
+            apis: replica.apis().filter_map(api_from_wire).collect(),
+            endpoint: replica.endpoint,
+            rank: replica.rank,
+            backend_ref: replica.backend_ref,
+            engine: replica.engine,
+            weight: replica.weight,
+            served_models: replica.served_models,
+            context_length: replica.context_length,
+            cordoned: replica.cordoned,
+        }
+    }
+}
+
+impl From<Settings> for v1::Settings {
+    fn from(settings: Settings) -> Self {
+        Self {
+            fail_open_to_ledger: settings.fail_open == FailOpen::Ledger,
+            weights: Some(settings.weights.into()),
+            ttl_ms: settings.ttl_ms,
+            shadow: settings.shadow,
+            response_headers: settings.response_headers,
+            trust_selected_model: settings.trust_selected_model,
+            session_header: settings.session_header,
+            max_requests_per_replica: settings.max_requests_per_replica,
+            ramp_ms: settings.ramp_ms,
+            remote_prefill_min_tokens: settings.remote_prefill_min_tokens,
+        }
+    }
+}
+
+impl From<v1::Settings> for Settings {
+    fn from(settings: v1::Settings) -> Self {
+        Self {
+            fail_open: if settings.fail_open_to_ledger {
+                FailOpen::Ledger
+            } else {
+                FailOpen::Envoy
+            },
+            weights: settings.weights.map(Into::into).unwrap_or_default(),
+            ttl_ms: settings.ttl_ms,
+            shadow: settings.shadow,
+            response_headers: settings.response_headers,
+            trust_selected_model: settings.trust_selected_model,
+            session_header: settings.session_header,
+            max_requests_per_replica: settings.max_requests_per_replica,
+            ramp_ms: settings.ramp_ms,
+            remote_prefill_min_tokens: settings.remote_prefill_min_tokens,
+        }
+    }
+}
+
+impl From<Signals> for v1::Signals {
+    fn from(signals: Signals) -> Self {
+        Self {
+            replica: signals.replica.0,
+            health: v1::Health::from(signals.health).into(),
+            adapters: signals.adapters.map(|names| v1::Names { names }),
+            queue_depth: signals.queue_depth,
+            active_requests: signals.active_requests,
+            kv_usage: signals.kv_usage,
+            kv_capacity_tokens: signals.kv_capacity_tokens,
+            kv_block_tokens: signals.kv_block_tokens,
+            confidence: signals.confidence,
+            epoch: signals.epoch,
+            uptime_ms: signals.uptime_ms,
+            age_ms: signals.age_ms,
+        }
+    }
+}
+
+impl From<v1::Signals> for Signals {
+    fn from(signals: v1::Signals) -> Self {
+        Self {
+            replica: ReplicaId(signals.replica),
+            health: signals.health().into(),
+            adapters: signals.adapters.map(|adapters| adapters.names),
+            queue_depth: signals.queue_depth,
+            active_requests: signals.active_requests,
+            kv_usage: signals.kv_usage,
+            kv_capacity_tokens: signals.kv_capacity_tokens,
+            kv_block_tokens: signals.kv_block_tokens,
+            confidence: signals.confidence,
+            epoch: signals.epoch,
+            uptime_ms: signals.uptime_ms,
+            age_ms: signals.age_ms,
+        }
+    }
+}
+
+impl From<Vec<Signals>> for v1::Observations {
+    fn from(signals: Vec<Signals>) -> Self {
+        Self { signals: convert_all(signals) }
+    }
+}
+
+impl From<v1::Observations> for Vec<Signals> {
+    fn from(observations: v1::Observations) -> Self {
+        convert_all(observations.signals)
+    }
+}
