@@ -1,5 +1,31 @@
 //! Reads warmroute and semantic-router config files.
+//!
+//! Text becomes a tree that remembers its lines (`yaml`). The config is found inside it
+//! (`document`) and read (`decode`) into the types of the file format (`format`), which are then
+//! checked and defaulted (`models`, `backend`, `settings`) into a [`Config`].
 
+mod address;
+mod backend;
+mod credentials;
+mod decode;
+mod discovery;
+mod document;
+mod error;
+mod expand;
+mod format;
+mod hosted;
+mod keys;
+mod load;
 mod model;
+mod models;
+mod overlay;
+mod settings;
+mod suggest;
+mod surroundings;
+mod value;
+mod yaml;
 
+pub use error::Error;
+pub use format::schema;
+pub use load::{from_backends, load, load_partial};
 pub use model::*;

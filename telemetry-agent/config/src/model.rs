@@ -151,6 +151,17 @@ pub enum Source {
     Kubernetes(KubeDiscovery),
 }
 
+impl fmt::Display for Source {
+    /// `host:port`, with brackets round an IPv6 address, or what is watched in Kubernetes.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Host { host, port } if host.contains(':') => write!(f, "[{host}]:{port}"),
+            Self::Host { host, port } => write!(f, "{host}:{port}"),
+            Self::Kubernetes(discovery) => discovery.fmt(f),
+        }
+    }
+}
+
 /// What to watch in Kubernetes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct KubeDiscovery {
@@ -160,6 +171,24 @@ pub struct KubeDiscovery {
     pub target: KubeTarget,
     /// A port's number or name; `None` when there is only one.
     pub port: Option<String>,
+}
+
+impl fmt::Display for KubeDiscovery {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.target {
+            KubeTarget::Service(name) => write!(f, "Service {name}")?,
+            KubeTarget::InferencePool(name) => write!(f, "InferencePool {name}")?,
+            KubeTarget::Pods(labels) => {
+                let labels: Vec<_> =
+                    labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+                write!(f, "pods with {}", labels.join(","))?;
+            }
+        }
+        if let Some(namespace) = &self.namespace {
+            write!(f, " in {namespace}")?;
+        }
+        self.port.iter().try_for_each(|port| write!(f, ", port {port}"))
+    }
 }
 
 /// The Kubernetes objects that list replicas.
@@ -174,7 +203,8 @@ pub enum KubeTarget {
 }
 
 /// A serving engine.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum EngineKind {
     /// vLLM.
     Vllm,
@@ -183,12 +213,15 @@ pub enum EngineKind {
     /// ATOM's standalone server.
     Atom,
     /// `trtllm-serve`.
+    #[serde(rename = "tensorrt-llm")]
     TensorRtLlm,
     /// Triton Inference Server.
     Triton,
     /// llama.cpp's server.
+    #[serde(rename = "llama.cpp")]
     LlamaCpp,
     /// Any other OpenAI-compatible server.
+    #[serde(rename = "openai-compatible")]
     OpenAi,
 }
 

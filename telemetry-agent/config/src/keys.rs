@@ -1,0 +1,110 @@
+//! What an unknown key or an empty value means, which depends on where it is.
+
+use crate::error::{Error, Place};
+use crate::format::Warmroute;
+use crate::suggest::{choices, closest, quote_key};
+use crate::value::keys_of;
+use crate::yaml::{Entry, Node, Value};
+
+/// Keys that are accepted for the semantic router's sake, and not worth listing in a message.
+const FOREIGN: [&str; 9] = [
+    "api_format",
+    "api_version",
+    "auth_prefix",
+    "catalog",
+    "extra_headers",
+    "pricing",
+    "reasoning",
+    "reasoning_family",
+    "reliability",
+];
+
+/// Leaving one of these out changes who is served or let in, so a blank is not taken for absence.
+const NEVER_BLANK: [&str; 14] = [
+    "api_keys",
+    "api_keys_env",
+    "api_keys_file",
+    "backend_refs",
+    "client_ca_file",
+    "client_tls",
+    "discovery",
+    "endpoint",
+    "import",
+    "paths",
+    "tls",
+    "token",
+    "token_env",
+    "token_file",
+];
+
+pub(crate) fn ours(known: &[&'static str]) -> impl Iterator<Item = &'static str> {
+    known.iter().copied().filter(|key| !FOREIGN.contains(key))
+}
+
+/// Whether an entry is read, or counts as left out.
+pub(crate) fn is_given(entry: &Entry) -> bool {
+    match entry.node.value {
+        Value::Null => false,
+        Value::Blank => NEVER_BLANK.contains(&entry.key.as_str()),
+        _ => true,
+    }
+}
+
+/// What to do about a key that a mapping does not have. A likely typo is an error everywhere.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Unknown {
+    /// The top level, which is shared with the semantic router and with anchors.
+    Ignore,
+    /// The semantic router's own sections, of which little is read.
+    Foreign,
+    /// Models and refs, where a later semantic router may add keys.
+    Warn,
+    /// What only warmroute reads.
+    Refuse,
+}
+
+impl Unknown {
+    /// The rule for the value of `key`.
+    pub(crate) fn below(self, key: &str) -> Self {
+        match (self, key) {
+            (Self::Refuse, _) | (_, "warmroute" | "discovery" | "kv_events" | "dcgm" | "tls") => {
+                Self::Refuse
+            }
+            (_, "routing" | "defaults") => Self::Foreign,
+            (_, "providers") => Self::Warn,
+            _ => self,
+        }
+    }
+
+    /// Refuses `entry` of `map`, or gives the warning, if it needs one.
+    pub(crate) fn judge(
+        self,
+        entry: &Entry,
+        map: &Node,
+        known: &[&'static str],
+        place: &Place,
+    ) -> Result<Option<String>, Error> {
+        if self == Self::Foreign {
+            return Ok(None);
+        }
+        let key = entry.key.as_str();
+        let unknown = format!("unknown key {}", quote_key(key));
+        if self != Self::Refuse && keys_of::<Warmroute>().contains(&key) {
+            let section = if key == "models" { "providers" } else { "warmroute" };
+            return Err(
+                place.error(format!("{unknown}; it belongs under a top-level `{section}:`"))
+            );
+        }
+        let accepted: Vec<_> = ours(known).collect();
+        let absent = accepted.iter().copied().filter(|known| map.get(known).is_none());
+        let runs_on = key.split_once([':', '=', ' ']).is_some_and(|(key, _)| known.contains(&key));
+        if runs_on {
+            Err(place.error(format!("{unknown}; write `key: value`, with a space after the colon")))
+        } else if self == Self::Refuse || closest(key, absent).is_some() {
+            Err(place.error(format!("{unknown}; {}", choices(key, &accepted))))
+        } else {
+            let warning = format!("{unknown} is ignored; {}", choices(key, &accepted));
+            Ok((self == Self::Warn).then(|| place.note(warning)))
+        }
+    }
+}

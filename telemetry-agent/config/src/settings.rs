@@ -1,0 +1,187 @@
+//! Checks and defaults what is under `warmroute:`, apart from the models.
+
+use std::time::Duration;
+
+use warmroute_core::settings::{Settings, Weights};
+
+use crate::address::Address;
+use crate::credentials::{self, Sources};
+use crate::error::Error;
+use crate::format::{self, ServerTls, Warmroute};
+use crate::load::Loader;
+use crate::model::{AgentSecurity, Config, Gateway, Identity, Model};
+use crate::suggest::{choices, quote};
+use crate::value::{At, Period, Text};
+
+const LONGEST_PERIOD: Duration = Duration::from_secs(24 * 60 * 60);
+const MILLISECOND: Duration = Duration::from_millis(1);
+
+/// Keeps every cost finite.
+const LARGEST_COEFFICIENT: f64 = 1e12;
+
+impl Loader<'_> {
+    pub(crate) fn config(
+        &mut self,
+        models: Vec<Model>,
+        written: Warmroute,
+    ) -> Result<Config, Error> {
+        let default = Config::default();
+        let routing = routing(&written)?;
+        let scrape_period = period(&written.scrape_period, MILLISECOND, default.scrape_period)?;
+        if let Some(at) = written.ttl.as_ref().or(written.scrape_period.as_ref())
+            && Duration::from_millis(routing.ttl_ms) <= scrape_period
+        {
+            let message = "`ttl` is not longer than `scrape_period`, so telemetry will go stale";
+            self.warnings.push(at.note(message));
+        }
+        let cordon = written.cordon.iter().flatten().map(|entry| self.cordoned(entry, &models));
+        Ok(Config {
+            cordon: cordon.collect::<Result<_, _>>()?,
+            models,
+            routing,
+            scrape_period,
+            scrape_timeout: period(&written.scrape_timeout, MILLISECOND, default.scrape_timeout)?,
+            resolve_period: period(&written.resolve_period, MILLISECOND, default.resolve_period)?,
+            gateway: self.gateway(&written.gateway.unwrap_or_default())?,
+            agent: self.agent(&written.agent.unwrap_or_default())?,
+            sources: std::mem::take(&mut self.sources),
+            warnings: std::mem::take(&mut self.warnings),
+        })
+    }
+
+    /// A ref's name, or an address in its one spelling.
+    fn cordoned(&mut self, entry: &Text, models: &[Model]) -> Result<String, Error> {
+        let written = entry.required()?;
+        let backends = models.iter().flat_map(|model| &model.backends);
+        let names: Vec<_> = backends.map(|backend| backend.name.as_str()).collect();
+        if names.contains(&written) {
+            return Ok(written.to_owned());
+        }
+        if let Some(address) = Address::of_server(written).ok().filter(|at| at.port.is_some()) {
+            return Ok(address.source(false).to_string());
+        }
+        // Not an error: removing a drained ref must not be refused for its leftover entry here.
+        let message =
+            format!("is neither a ref's name nor a host:port; {}", choices(written, &names));
+        self.warnings.push(entry.note(format!("{} {message}", quote(written))));
+        Ok(written.to_owned())
+    }
+
+    fn server_tls(&mut self, tls: Option<&ServerTls>) -> Result<Option<Identity>, Error> {
+        tls.map(|tls| self.identity(&tls.cert_file, &tls.key_file)).transpose()
+    }
+
+    fn gateway(&mut self, written: &format::Gateway) -> Result<Gateway, Error> {
+        let paths = |paths: &At<Vec<Text>>| {
+            paths.not_empty()?.iter().map(|path| path.parse(forwarded_path)).collect()
+        };
+        let semantic_router = written.semantic_router.as_ref().map(|text| {
+            let address = text.parse(Address::of_server)?;
+            if address.port.is_none() || address.https == Some(true) {
+                return Err(text.error("expected a plain host:port, such as `127.0.0.1:50051`"));
+            }
+            Ok(address.source(false).to_string())
+        });
+        Ok(Gateway {
+            paths: written.paths.as_ref().map(paths).transpose()?,
+            tls: self.server_tls(written.tls.as_ref())?,
+            api_keys: self.keys(Sources {
+                literal: written.api_keys.as_deref().unwrap_or_default(),
+                variable: written.api_keys_env.as_ref(),
+                file: written.api_keys_file.as_ref(),
+            })?,
+            header_only: written.header_only.unwrap_or_default(),
+            semantic_router: semantic_router.transpose()?,
+            access_log: written.access_log.as_ref().map(credentials::path).transpose()?,
+        })
+    }
+
+    fn agent(&mut self, written: &format::Agent) -> Result<AgentSecurity, Error> {
+        if let (Some(ca), None) = (&written.client_ca_file, &written.tls) {
+            return Err(ca.error("client certificates need `tls`, with `cert_file` and `key_file`"));
+        }
+        Ok(AgentSecurity {
+            tls: self.server_tls(written.tls.as_ref())?,
+            client_ca_file: written
+                .client_ca_file
+                .as_ref()
+                .map(|ca| self.pem_file(ca))
+                .transpose()?,
+            token: self.token(Sources {
+                literal: written.token.as_slice(),
+                variable: written.token_env.as_ref(),
+                file: written.token_file.as_ref(),
+            })?,
+            client_tls: written.client_tls.as_ref().map(|tls| self.client_tls(tls)).transpose()?,
+        })
+    }
+}
+
+fn routing(written: &Warmroute) -> Result<Settings, Error> {
+    let default = Settings::default();
+    let millis = |written, shortest, default| {
+        let period = period(written, shortest, Duration::from_millis(default))?;
+        Ok::<_, Error>(period.as_millis() as u64)
+    };
+    let behind_router = written.gateway.as_ref().is_some_and(|it| it.semantic_router.is_some());
+    let session_header = written.session_header.as_ref().map(|name| name.parse(header_name));
+    let limit = written.max_requests_per_replica.as_ref().map(At::positive);
+    Ok(Settings {
+        ttl_ms: millis(&written.ttl, MILLISECOND, default.ttl_ms)?,
+        fail_open: written.fail_open.unwrap_or(default.fail_open),
+        shadow: written.shadow.unwrap_or(default.shadow),
+        response_headers: written.response_headers.unwrap_or(default.response_headers),
+        trust_selected_model: written.trust_selected_model.unwrap_or(behind_router),
+        session_header: session_header.transpose()?.unwrap_or(default.session_header),
+        max_requests_per_replica: limit.transpose()?,
+        ramp_ms: millis(&written.ramp, Duration::ZERO, default.ramp_ms)?,
+        remote_prefill_min_tokens: (written.remote_prefill_min_tokens)
+            .unwrap_or(default.remote_prefill_min_tokens),
+        weights: written.weights.as_ref().map(weights).transpose()?.unwrap_or_default(),
+    })
+}
+
+fn weights(written: &format::Weights) -> Result<Weights, Error> {
+    let default = Weights::default();
+    let coefficient = |written: &Option<At<f64>>, default| match written {
+        Some(at) if (0.0..=LARGEST_COEFFICIENT).contains(&at.value) => Ok(at.value),
+        Some(at) => Err(at.error(format!("expected a number from 0 to {LARGEST_COEFFICIENT:e}"))),
+        None => Ok(default),
+    };
+    Ok(Weights {
+        uncached: coefficient(&written.uncached, default.uncached)?,
+        contention: coefficient(&written.contention, default.contention)?,
+        resident: coefficient(&written.resident, default.resident)?,
+        recent: coefficient(&written.recent, default.recent)?,
+        kv_pressure: coefficient(&written.kv_pressure, default.kv_pressure)?,
+        adapter_load: coefficient(&written.adapter_load, default.adapter_load)?,
+    })
+}
+
+fn period(
+    written: &Option<At<Period>>,
+    shortest: Duration,
+    default: Duration,
+) -> Result<Duration, Error> {
+    match written {
+        Some(at) if (shortest..=LONGEST_PERIOD).contains(&at.value.0) => Ok(at.value.0),
+        Some(at) => Err(at.error(format!("expected from {}ms to 24h", shortest.as_millis()))),
+        None => Ok(default),
+    }
+}
+
+fn header_name(text: &str) -> Result<String, String> {
+    if text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)) {
+        return Ok(text.to_ascii_lowercase());
+    }
+    Err(format!("expected a header's name, such as `x-session-id`, found {}", quote(text)))
+}
+
+fn forwarded_path(text: &str) -> Result<String, String> {
+    let plain = |c: char| c.is_ascii_graphic() && !"*?#".contains(c);
+    if text.starts_with('/') && text.split('/').all(|part| part == "*" || part.chars().all(plain)) {
+        return Ok(text.to_owned());
+    }
+    let expected = "expected a path such as `/v1/rerank`, where `*` stands for one whole segment";
+    Err(format!("{expected}, found {}", quote(text)))
+}
