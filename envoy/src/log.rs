@@ -8,7 +8,8 @@ pub(crate) const ARGUMENTS: &[&str] =
     &["--log-level", "warn", "--log-format", "%l|%v", "--log-format-escaped"];
 
 /// Warnings about deliberate choices, or about events that warmroute reports itself.
-const CHATTER: [&str; 7] = [
+const CHATTER: [&str; 8] = [
+    "marked as work-in-progress",
     "Plugin configured to fail closed failed to load",
     "There is no configured limit to the number of allowed active downstream connections",
     "internal_address_config is not configured",

@@ -1,6 +1,7 @@
 //! What a gateway should do, free of Envoy's vocabulary. These types hold credentials, so none of
 //! them implements `Debug`.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
@@ -90,6 +91,16 @@ pub struct Pool {
     pub endpoints: Vec<Endpoint>,
 }
 
+impl Pool {
+    /// The paths that some replicas serve and others do not.
+    pub(crate) fn partly_served_paths(&self) -> BTreeSet<&String> {
+        let unserved = self.endpoints.iter().flat_map(|endpoint| &endpoint.unserved_paths);
+        let mut paths: BTreeSet<_> = unserved.collect();
+        paths.retain(|path| self.endpoints.iter().any(|e| !e.unserved_paths.contains(path)));
+        paths
+    }
+}
+
 /// One replica.
 #[derive(Clone, PartialEq)]
 pub struct Endpoint {
@@ -99,6 +110,8 @@ pub struct Endpoint {
     pub authority: String,
     /// Its share when Envoy balances. At 0 it is a last resort.
     pub weight: u32,
+    /// Those of [`Spec::paths`] that it cannot serve.
+    pub unserved_paths: Vec<String>,
     /// The bearer token that it requires.
     pub token: Option<String>,
     /// Set when it speaks HTTPS.

@@ -1,6 +1,6 @@
 //! Clusters and their endpoints: one per pool, one per agent, and the semantic router's.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::path::Path;
 
@@ -13,6 +13,8 @@ use super::{
 use crate::{Endpoint, Pool, Service, Spec};
 
 pub(super) const SEMANTIC_ROUTER: &str = "semantic_router";
+/// The metadata namespace that Envoy's subset balancer reads.
+pub(super) const SUBSETS: &str = "envoy.lb";
 
 /// Envoy takes an inotify instance for each watched file and aborts when it gets none, and Linux
 /// gives a user 128. Pools past this many carry their endpoints inside the cluster instead.
@@ -82,10 +84,9 @@ pub(crate) fn load_assignment(cluster: &str, addresses: impl Iterator<Item = Val
 }
 
 fn pool_cluster(pool: &Pool, destination_header: &str) -> Value {
-    let fallback = balancer("least_request", "LeastRequest", json!({}));
     let overrides = json!({
         "override_host_sources": [{ "header": destination_header }],
-        "fallback_policy": fallback,
+        "fallback_policy": fallback(pool),
     });
     let mut http = json!({
         // Python servers close an idle connection after 5 s, and a request sent just then is lost.
@@ -115,6 +116,21 @@ fn pool_cluster(pool: &Pool, destination_header: &str) -> Value {
         "transport_socket_matches": Vec::from_iter(socket_matches),
     });
     typed(CLUSTER, fields)
+}
+
+/// Least request, among the replicas that serve the request's path.
+fn fallback(pool: &Pool) -> Value {
+    let least_request = balancer("least_request", "LeastRequest", json!({}));
+    let paths = pool.partly_served_paths();
+    if paths.is_empty() {
+        return least_request;
+    }
+    let subsets = json!({
+        "subset_selectors": Vec::from_iter(paths.iter().map(|path| json!({ "keys": [path] }))),
+        "fallback_policy": "ANY_ENDPOINT",
+        "subset_lb_policy": least_request,
+    });
+    balancer("subset", "Subset", subsets)
 }
 
 /// Guards Envoy's own balancing, where a replica that fails at once looks the least loaded.
@@ -169,11 +185,12 @@ fn tls_socket(endpoint: &Endpoint) -> Option<(String, Value)> {
 }
 
 fn pool_endpoints(pool: &Pool) -> Value {
+    let paths = pool.partly_served_paths();
     let (usual, last_resort): (Vec<_>, Vec<_>) =
         pool.endpoints.iter().partition(|endpoint| endpoint.weight > 0);
     let tiers = [usual, last_resort].into_iter().filter(|tier| !tier.is_empty());
     let tiers = tiers.enumerate().map(|(priority, tier)| {
-        let endpoints: Vec<_> = tier.into_iter().map(lb_endpoint).collect();
+        let endpoints: Vec<_> = tier.into_iter().map(|e| lb_endpoint(e, &paths)).collect();
         json!({ "priority": priority, "locality": {}, "lb_endpoints": endpoints })
     });
     json!({
@@ -184,8 +201,11 @@ fn pool_endpoints(pool: &Pool) -> Value {
     })
 }
 
-fn lb_endpoint(endpoint: &Endpoint) -> Value {
+fn lb_endpoint(endpoint: &Endpoint, partly_served_paths: &BTreeSet<&String>) -> Value {
     let mut metadata = json!({});
+    for path in partly_served_paths.iter().filter(|path| !endpoint.unserved_paths.contains(path)) {
+        metadata[SUBSETS][path] = true.into();
+    }
     if let Some(token) = &endpoint.token {
         metadata["warmroute"] = json!({ "authorization": format!("Bearer {token}") });
     }

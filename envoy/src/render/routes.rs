@@ -1,30 +1,40 @@
 //! The route table: which paths pass, which pool gets them, and who may ask.
 
 use std::collections::BTreeSet;
+use std::slice;
 
 use serde_json::{Value, json};
 
+use super::clusters::SUBSETS;
 use super::listener::{API_KEYS, SEMANTIC_ROUTER, openai_error};
-use super::{extension, typed};
+use super::{extension, filter, typed};
 use crate::{Pool, Spec};
 
 pub(super) const NAME: &str = "routes";
 
 pub(super) fn table(spec: &Spec) -> Value {
-    let mut routes = vec![refuse_other_paths(&spec.paths)];
-    match spec.pools.as_slice() {
+    let message = "The gateway has no replicas for this model yet.";
+    let no_replicas = openai_error(message, "server_error", "no_replicas");
+    let alive = json!({ "status": "ok" });
+    let (status, ready) = if spec.pools.is_empty() { (503, &no_replicas) } else { (200, &alive) };
+    let mut routes = vec![
+        health_check("/healthz", 200, &alive),
+        health_check("/readyz", status, ready),
+        refuse_other_paths(&spec.paths),
+    ];
+    for pool in &spec.pools {
         // With nothing to choose, requests are served even while the filter knows no fleet.
-        [only] => routes.push(forward(only, &[])),
-        pools => {
-            routes.extend(pools.iter().map(|pool| {
-                let named =
-                    json!({ "name": spec.headers.pool, "string_match": { "exact": pool.id } });
-                forward(pool, &[named])
-            }));
-            let message = "The gateway has no replicas for this model yet.";
-            routes.push(answer(&[], 503, &openai_error(message, "server_error", "no_replicas")));
+        let named = (spec.pools.len() > 1)
+            .then(|| json!({ "name": spec.headers.pool, "string_match": { "exact": pool.id } }));
+        for path in pool.partly_served_paths() {
+            let conditions = named.iter().cloned().chain([path_is_one_of(slice::from_ref(path))]);
+            let mut route = forward(pool, &Vec::from_iter(conditions));
+            route["route"]["metadata_match"]["filter_metadata"][SUBSETS][path] = true.into();
+            routes.push(route);
         }
+        routes.push(forward(pool, named.as_slice()));
     }
+    routes.push(answer(&[], 503, &no_replicas));
     let mut host = json!({ "name": "warmroute", "domains": ["*"], "routes": routes });
     if !spec.api_keys.is_empty() {
         host["typed_per_filter_config"] = json!({ API_KEYS: api_keys(&spec.api_keys) });
@@ -32,18 +42,30 @@ pub(super) fn table(spec: &Spec) -> Value {
     typed("config.route.v3.RouteConfiguration", json!({ "name": NAME, "virtual_hosts": [host] }))
 }
 
+fn health_check(path: &str, status: u16, body: &Value) -> Value {
+    let mut route = answer(&[], status, body);
+    route["match"] = json!({ "path": path });
+    skipping(&[API_KEYS, SEMANTIC_ROUTER, filter::NAME], route)
+}
+
 fn refuse_other_paths(paths: &[String]) -> Value {
-    let unlisted = json!({
-        "name": ":path",
-        "string_match": { "safe_regex": { "regex": path_pattern(paths) } },
-        "invert_match": true,
-    });
+    let mut unlisted = path_is_one_of(paths);
+    unlisted["invert_match"] = true.into();
     let message = "The gateway forwards only inference paths, such as /v1/chat/completions.";
     let error = openai_error(message, "invalid_request_error", "unknown_url");
-    let mut route = answer(&[unlisted], 404, &error);
-    let disabled = typed("config.route.v3.FilterConfig", json!({ "disabled": true }));
-    route["typed_per_filter_config"] = json!({ SEMANTIC_ROUTER: disabled });
+    skipping(&[SEMANTIC_ROUTER, filter::NAME], answer(&[unlisted], 404, &error))
+}
+
+fn skipping(filters: &[&str], mut route: Value) -> Value {
+    for name in filters {
+        route["typed_per_filter_config"][name] =
+            typed("config.route.v3.FilterConfig", json!({ "disabled": true }));
+    }
     route
+}
+
+fn path_is_one_of(paths: &[String]) -> Value {
+    json!({ "name": ":path", "string_match": { "safe_regex": { "regex": path_pattern(paths) } } })
 }
 
 /// Matches any of `paths`, with or without a query.
