@@ -1,0 +1,243 @@
+//! SGLang. Load comes from `/v1/loads` where that exists, since it needs no flag and is newer
+//! than the gauges; `/metrics` then adds latency and reuse at a slower pace.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde_json::Value;
+use tokio::time::Instant;
+use warmroute_config::EngineKind;
+use warmroute_core::fleet::Role;
+
+use super::{Unread, cache_tiers, excess, label_values, own_metrics, quantity, text};
+use crate::detect::tokens;
+use crate::error::ScrapeError;
+use crate::histogram::Histogram;
+use crate::http::Http;
+use crate::prometheus::Metrics;
+use crate::reading::{Counters, MAX_RANKS, Rank, Reading, add};
+use crate::report::Identity;
+
+/// Never `/health`: it generates a token and takes a second.
+pub(super) const HEALTH: &[&str] = &["/ready", "/v1/models"];
+
+const METRICS_PERIOD: Duration = Duration::from_secs(1);
+const METRICS_OFF: &str = "no latency or hit rate: start SGLang with --enable-metrics";
+/// The gauges move only every 40 decode steps, and every 30 s when idle.
+const GAUGE_CONFIDENCE: f64 = 0.8;
+
+#[derive(Default)]
+pub(crate) struct Sglang {
+    lacks_loads: bool,
+    dp_size: u32,
+    page_size: Option<f64>,
+    prefix_caching: Option<bool>,
+    /// The last look at `/metrics`, while load comes from elsewhere.
+    metrics: Option<(Instant, Reading)>,
+}
+
+impl Sglang {
+    /// The reply holds the launch arguments, the API key among them: it must never be logged.
+    pub(super) async fn identify(
+        &mut self,
+        http: &Http,
+        identity: &mut Identity,
+    ) -> Result<(), ScrapeError> {
+        let info = match http.json("/server_info").await? {
+            Some(info) => info,
+            None => http.json("/get_server_info").await?.unwrap_or_default(),
+        };
+        identity.version = text(&info["version"]);
+        identity.role = info["disaggregation_mode"].as_str().and_then(role).unwrap_or_default();
+        identity.context_length = tokens(&info["context_length"]);
+        self.dp_size = tokens(&info["dp_size"]).unwrap_or(0).min(MAX_RANKS as u32);
+        self.page_size = quantity(&info["page_size"]);
+        self.prefix_caching = info["disable_radix_cache"].as_bool().map(|off| !off);
+        Ok(())
+    }
+
+    pub(super) async fn read(&mut self, http: &Http) -> Result<Reading, Unread> {
+        let mut reading = match self.loads(http).await? {
+            Some(loads) => with_load(self.recent_metrics(http).await, loads),
+            None => match read_metrics(http).await? {
+                reading if reading.answered => reading,
+                off => match http.json("/get_load").await?.as_ref().and_then(parse_old_loads) {
+                    Some(loads) => with_load(off, loads),
+                    None => Reading::switched_off("no load: start SGLang with --enable-metrics"),
+                },
+            },
+        };
+        // A rank has no series until it has had work, and would get none if it stayed unseen.
+        for rank in (0..self.dp_size).filter(|_| self.dp_size > 1) {
+            reading.rank(rank);
+        }
+        reading.block_tokens = reading.block_tokens.or(self.page_size);
+        reading.prefix_caching = self.prefix_caching;
+        if self.prefix_caching == Some(false) {
+            reading.hint("prefix caching is off: start SGLang without --disable-radix-cache");
+        }
+        Ok(reading)
+    }
+
+    async fn loads(&mut self, http: &Http) -> Result<Option<Reading>, ScrapeError> {
+        if self.lacks_loads {
+            return Ok(None);
+        }
+        let reply = http.get("/v1/loads").await?;
+        if reply.is_absent() || reply.is_denied() {
+            self.lacks_loads = true;
+            return Ok(None);
+        }
+        let reply = reply.success()?;
+        parse_loads(&reply.json()?).map(Some).ok_or_else(|| reply.malformed("it has no `loads`"))
+    }
+
+    async fn recent_metrics(&mut self, http: &Http) -> Reading {
+        if let Some((at, reading)) = &self.metrics
+            && at.elapsed() < METRICS_PERIOD
+        {
+            return reading.clone();
+        }
+        let reading = match read_metrics(&http.briefly()).await {
+            Ok(reading) => reading,
+            Err(Unread::Failed(error)) => Reading::switched_off(&format!("no latency: {error}")),
+            Err(Unread::Foreign(_)) => Reading::default(),
+        };
+        self.metrics.insert((Instant::now(), reading)).1.clone()
+    }
+}
+
+async fn read_metrics(http: &Http) -> Result<Reading, Unread> {
+    let reply = http.metrics().await?;
+    let metrics = own_metrics(reply.as_ref(), EngineKind::Sglang)?;
+    Ok(metrics.map_or_else(|| Reading::switched_off(METRICS_OFF), |metrics| parse(&metrics)))
+}
+
+fn with_load(metrics: Reading, loads: Reading) -> Reading {
+    Reading {
+        answered: true,
+        confidence: loads.confidence,
+        ranks: loads.ranks,
+        max_active: loads.max_active,
+        role: loads.role.or(metrics.role),
+        ..metrics
+    }
+}
+
+/// Builds up to 0.5.6 say `unified` whatever their role, so that word proves nothing.
+fn role(word: &str) -> Option<Role> {
+    match word {
+        "prefill" => Some(Role::Prefill),
+        "decode" => Some(Role::Decode),
+        _ => None,
+    }
+}
+
+fn rank_of<'a>(reading: &'a mut Reading, entry: &Value) -> Option<&'a mut Rank> {
+    reading.rank(entry["dp_rank"].as_u64().and_then(|n| n.try_into().ok()).unwrap_or(0))
+}
+
+/// Reads `/v1/loads`, whose waiting count already includes the disaggregation queues.
+pub(crate) fn parse_loads(json: &Value) -> Option<Reading> {
+    let mut reading = Reading::answered(1.0);
+    for entry in json["loads"].as_array()? {
+        *rank_of(&mut reading, entry)? = Rank {
+            queue: quantity(&entry["num_waiting_reqs"]),
+            active: quantity(&entry["num_running_reqs"]),
+            kv_usage: quantity(&entry["token_usage"]),
+            kv_capacity: quantity(&entry["max_total_num_tokens"]),
+        };
+        if let Some(limit) = quantity(&entry["max_running_requests"]) {
+            add(&mut reading.max_active, limit);
+        }
+        reading.role = entry["disaggregation"]["mode"].as_str().and_then(role).or(reading.role);
+    }
+    Some(reading)
+}
+
+/// Reads `/get_load`, whose `num_reqs` includes the waiting ones.
+pub(crate) fn parse_old_loads(json: &Value) -> Option<Reading> {
+    let mut reading = Reading::answered(1.0);
+    for entry in json.as_array()? {
+        let (all, waiting) = (quantity(&entry["num_reqs"])?, quantity(&entry["num_waiting_reqs"])?);
+        *rank_of(&mut reading, entry)? =
+            Rank { queue: Some(waiting), active: Some(excess(all, waiting)), ..Rank::default() };
+    }
+    Some(reading).filter(|reading| !reading.ranks.is_empty())
+}
+
+/// A gauge by data-parallel rank. Pipeline and tensor stages repeat a rank's value, and series
+/// with a priority are parts of the one without.
+fn by_rank(metrics: &Metrics, names: &[&str]) -> BTreeMap<u32, f64> {
+    let mut ranks = BTreeMap::new();
+    let samples = names.iter().flat_map(|name| metrics.samples(name));
+    for sample in samples.filter(|s| s.label("priority").is_none_or(|p| p.is_empty())) {
+        let value = ranks.entry(sample.parsed("dp_rank").unwrap_or(0)).or_insert(f64::NAN);
+        *value = sample.quantity().max(*value);
+    }
+    ranks
+}
+
+pub(crate) fn parse(metrics: &Metrics) -> Reading {
+    const QUEUE: &[&str] = &["sglang:num_queue_reqs"];
+    const BOOTSTRAP: &[&str] =
+        &["sglang:num_prefill_bootstrap_queue_reqs", "sglang:num_prefill_prealloc_queue_reqs"];
+    const INFLIGHT: &[&str] = &["sglang:num_prefill_inflight_queue_reqs"];
+    const PREALLOC: &[&str] = &["sglang:num_decode_prealloc_queue_reqs"];
+    const TRANSFER: &[&str] = &["sglang:num_decode_transfer_queue_reqs"];
+
+    let mut reading = Reading::answered(GAUGE_CONFIDENCE);
+    let mut apply = |names, set: fn(&mut Rank, f64)| {
+        for (rank, value) in by_rank(metrics, names) {
+            if let Some(rank) = reading.rank(rank) {
+                set(rank, value);
+            }
+        }
+    };
+    apply(QUEUE, |rank, value| rank.queue = Some(value));
+    for waiting in [BOOTSTRAP, PREALLOC, TRANSFER] {
+        apply(waiting, |rank, value| rank.queue = rank.queue.map(|queue| queue + value));
+    }
+    // `/v1/loads?format=prometheus` has its own name for the whole queue.
+    apply(&["sglang:num_waiting_reqs"], |rank, value| rank.queue = Some(value));
+    apply(&["sglang:num_running_reqs"], |rank, value| rank.active = Some(value));
+    apply(&["sglang:token_usage"], |rank, value| rank.kv_usage = Some(value));
+    apply(&["sglang:max_total_num_tokens"], |rank, value| rank.kv_capacity = Some(value));
+    for config in metrics.samples("sglang:cache_config_info") {
+        reading.block_tokens = config.parsed("page_size");
+        let capacity = reading.block_tokens.zip(config.parsed::<f64>("num_pages"));
+        if let Some(rank) = reading.rank(config.parsed("dp_rank").unwrap_or(0)) {
+            rank.kv_capacity = rank.kv_capacity.or(capacity.map(|(size, pages)| size * pages));
+        }
+    }
+
+    let total = |queues: [&[&str]; 2]| {
+        let values = queues.into_iter().flat_map(|names| by_rank(metrics, names).into_values());
+        values.reduce(|a, b| a + b)
+    };
+    reading.prefill_queue = total([BOOTSTRAP, INFLIGHT]);
+    reading.decode_queue = total([PREALLOC, TRANSFER]);
+    let page_size = metrics.samples("sglang:page_size").next().map(|sample| sample.quantity());
+    reading.block_tokens = page_size.or(reading.block_tokens);
+    let labelled = [QUEUE, BOOTSTRAP].concat().into_iter().find_map(|n| metrics.samples(n).next());
+    reading.role = labelled.and_then(|sample| role(&sample.label("engine_type")?));
+    reading.models = label_values(metrics, "sglang:num_queue_reqs", "model_name");
+    reading.cache_tiers = cache_tiers(metrics, "sglang:cached_tokens_total", &["cache_source"]);
+    reading.counters = counters(metrics);
+    reading
+}
+
+/// The gauge `cache_hit_rate` covers only the last prefill, so it is not read.
+fn counters(metrics: &Metrics) -> Counters {
+    let prompt_tokens = metrics.sum("sglang:prompt_tokens_total");
+    let tpot = ["sglang:inter_token_latency_seconds", "sglang:time_per_output_token_seconds"];
+    Counters {
+        cache: metrics.sum("sglang:cached_tokens_total").zip(prompt_tokens),
+        ttft: Histogram::first_of(metrics, &["sglang:time_to_first_token_seconds"]),
+        tpot: Histogram::first_of(metrics, &tpot),
+        e2e: Histogram::first_of(metrics, &["sglang:e2e_request_latency_seconds"]),
+        // A new process has no such series until its first request.
+        progress: prompt_tokens.or(Some(0.0)),
+        started_at: None,
+    }
+}

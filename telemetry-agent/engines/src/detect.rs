@@ -1,0 +1,133 @@
+//! Finds out which engine a server runs, asking the harmless questions first.
+
+use serde_json::Value;
+use warmroute_config::EngineKind;
+
+use crate::error::ScrapeError;
+use crate::http::{Http, Reply};
+use crate::prometheus::Metrics;
+use crate::reading::distinct;
+
+/// The reply to `GET /v1/models`.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct ModelList {
+    pub(crate) names: Vec<String>,
+    /// LoRA adapters, which are not among `names`.
+    pub(crate) adapters: Vec<String>,
+    pub(crate) context_length: Option<u32>,
+    /// The engine that `owned_by` names.
+    pub(crate) owner: Option<EngineKind>,
+    /// Whether it takes a token that we lack.
+    pub(crate) denied: bool,
+    /// Whether the server failed to give a list that it may well have.
+    pub(crate) failed: bool,
+}
+
+impl ModelList {
+    pub(crate) async fn fetch(http: &Http) -> Result<Self, ScrapeError> {
+        let reply = match http.get("/v1/models").await {
+            Ok(reply) => reply,
+            Err(error) if error.is_silence() => return Err(error),
+            Err(_) => return Ok(Self { failed: true, ..Self::default() }),
+        };
+        let json = reply.json().unwrap_or_default();
+        let models = json["data"].as_array().map_or(&[][..], Vec::as_slice);
+        let is_adapter =
+            |model: &&Value| model["parent"].is_string() && model["parent"] != model["id"];
+        let lengths = models.iter().filter_map(|model| tokens(&model["max_model_len"]));
+        Ok(Self {
+            names: distinct(
+                models.iter().filter(|m| !is_adapter(m)).filter_map(|m| m["id"].as_str()),
+            ),
+            adapters: distinct(models.iter().filter(is_adapter).filter_map(|m| m["id"].as_str())),
+            context_length: lengths.max(),
+            owner: models.iter().find_map(|model| owner(model["owned_by"].as_str()?)),
+            denied: reply.is_denied(),
+            failed: reply.status.is_server_error() && !reply.is_absent(),
+        })
+    }
+}
+
+/// A positive count of tokens.
+pub(crate) fn tokens(value: &Value) -> Option<u32> {
+    u32::try_from(value.as_u64()?).ok().filter(|&tokens| tokens > 0)
+}
+
+fn owner(name: &str) -> Option<EngineKind> {
+    Some(match name.to_ascii_lowercase().as_str() {
+        "vllm" => EngineKind::Vllm,
+        "sglang" => EngineKind::Sglang,
+        "atom" => EngineKind::Atom,
+        "tensorrt_llm" => EngineKind::TensorRtLlm,
+        "triton inference server" => EngineKind::Triton,
+        "llamacpp" => EngineKind::LlamaCpp,
+        _ => return None,
+    })
+}
+
+/// The engine whose series these are. A host outranks what it hosts: Triton can run vLLM, and
+/// vLLM and SGLang can run ATOM.
+pub(crate) fn engine_of(metrics: &Metrics) -> Option<EngineKind> {
+    const PREFIXES: [(&[&str], EngineKind); 6] = [
+        (&["nv_trt_llm_", "nv_inference_"], EngineKind::Triton),
+        (&["vllm:", "vllm_"], EngineKind::Vllm),
+        (&["sglang:", "sglang_"], EngineKind::Sglang),
+        (&["atom:", "atom_"], EngineKind::Atom),
+        (&["trtllm_"], EngineKind::TensorRtLlm),
+        (&["llamacpp:", "llamacpp_"], EngineKind::LlamaCpp),
+    ];
+    let seen = |prefixes: &[&str]| {
+        metrics.names().any(|name| prefixes.iter().any(|prefix| name.starts_with(prefix)))
+    };
+    let found = PREFIXES.iter().find(|(prefixes, _)| seen(prefixes)).map(|&(_, engine)| engine);
+    // Around release 1.1, trtllm-serve's series had no prefix.
+    found.or_else(|| {
+        let mut ttft = metrics.samples("time_to_first_token_seconds_count");
+        ttft.any(|sample| sample.label("engine_type").is_some()).then_some(EngineKind::TensorRtLlm)
+    })
+}
+
+fn engine_in(reply: &Reply) -> Result<Option<EngineKind>, ScrapeError> {
+    if reply.is_json_array() {
+        return reply.json().map(|_| Some(EngineKind::TensorRtLlm));
+    }
+    Ok(engine_of(&reply.prometheus()?))
+}
+
+pub(crate) async fn detect(http: &Http, models: &ModelList) -> Result<EngineKind, ScrapeError> {
+    if let Some(owner) = models.owner {
+        return Ok(owner);
+    }
+    // This comes before `/metrics`, which trtllm-serve empties on every read.
+    if http.metrics_url.is_none()
+        && let Ok(reply) = http.get("/prometheus/metrics").await.and_then(Reply::success)
+        && let Ok(Some(engine)) = engine_in(&reply)
+    {
+        return Ok(engine);
+    }
+    let from_metrics = match http.metrics().await {
+        Ok(Some(reply)) => engine_in(&reply),
+        Ok(None) => Ok(None),
+        Err(error) => Err(error),
+    };
+    if let Ok(Some(engine)) = from_metrics {
+        return Ok(engine);
+    }
+    type Test = fn(&Value) -> bool;
+    const ROUTES: [(&str, Test, EngineKind); 4] = [
+        ("/v2", |json| json["name"] == "triton", EngineKind::Triton),
+        ("/props", |json| json["total_slots"].is_number(), EngineKind::LlamaCpp),
+        ("/v1/loads", |json| json["loads"].is_array(), EngineKind::Sglang),
+        ("/kv_transfer_info", |json| json.get("kv_role").is_some(), EngineKind::Atom),
+    ];
+    for (path, test, engine) in ROUTES {
+        if http.json(path).await?.is_some_and(|json| test(&json)) {
+            return Ok(engine);
+        }
+    }
+    match from_metrics {
+        // A server that wants a key for everything has told us nothing, but is alive.
+        Err(_) if models.denied && http.metrics_url.is_none() => Ok(EngineKind::OpenAi),
+        other => other.map(|_| EngineKind::OpenAi),
+    }
+}

@@ -1,0 +1,44 @@
+//! Health checks. None of them makes an engine generate.
+
+use crate::error::{Fault, ScrapeError};
+use crate::http::Http;
+
+/// Tries an engine's health routes in order, and keeps to the first that exists.
+#[derive(Debug)]
+pub(crate) struct HealthCheck {
+    paths: &'static [&'static str],
+}
+
+/// What a health check showed.
+#[derive(Debug)]
+pub(crate) enum Verdict {
+    Ready,
+    /// The server answers, but has none of the routes.
+    NoRoute,
+    NotReady(ScrapeError),
+    Silent(ScrapeError),
+}
+
+impl HealthCheck {
+    pub(crate) fn new(paths: &'static [&'static str]) -> Self {
+        Self { paths }
+    }
+
+    pub(crate) async fn run(&mut self, http: &Http) -> Verdict {
+        for (index, path) in self.paths.iter().enumerate() {
+            let reply = match http.get(path).await {
+                Ok(reply) if reply.is_absent() => continue,
+                Ok(reply) => reply,
+                Err(error) if error.is_silence() => return Verdict::Silent(error),
+                Err(_) => continue,
+            };
+            self.paths = &self.paths[index..];
+            // Triton says 400 when it is not ready. A refusal to tell still shows a live server.
+            return match reply.status.as_u16() {
+                400 | 500.. => Verdict::NotReady(reply.status_error(Fault::NotReady)),
+                _ => Verdict::Ready,
+            };
+        }
+        Verdict::NoRoute
+    }
+}

@@ -1,0 +1,97 @@
+//! What only a series of scrapes can tell: recent rates, restarts, and adapters still loaded.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::histogram::Histogram;
+use crate::reading::{Counters, Reading};
+use crate::report::{Identity, Report};
+
+/// Latency and the hit rate cover this much of the past, and at most one step more.
+const WINDOW: Duration = Duration::from_secs(60);
+const STEP: Duration = Duration::from_secs(5);
+
+#[derive(Debug, Default)]
+pub(crate) struct History {
+    /// Oldest first.
+    snapshots: VecDeque<(Instant, Counters)>,
+    last: Counters,
+    /// Most recently seen first.
+    adapters: Vec<String>,
+}
+
+impl History {
+    /// Makes the report for `reading`. The first one's rates cover the engine's whole life.
+    pub(crate) fn report(&mut self, mut reading: Reading, identity: Identity) -> Report {
+        let now = Instant::now();
+        let restarted = went_backwards(&self.last, &reading.counters);
+        if restarted {
+            *self = Self::default();
+            self.snapshots.push_back((now, Counters::default()));
+        }
+        self.keep_adapters(&mut reading);
+        while self.snapshots.get(1).is_some_and(|(at, _)| now - *at >= WINDOW) {
+            self.snapshots.pop_front();
+        }
+        let counters = reading.counters.clone();
+        let nothing = Counters::default();
+        let baseline = self.snapshots.front().map_or(&nothing, |(_, counters)| counters);
+        let report = Report { restarted, ..reading.into_report(identity, baseline) };
+        if counters != nothing {
+            if self.snapshots.back().is_none_or(|(at, _)| now - *at >= STEP) {
+                self.snapshots.push_back((now, counters.clone()));
+            }
+            self.last = counters;
+        }
+        report
+    }
+
+    /// An adapter leaves the metrics when it goes idle, but keeps its slot until another needs it.
+    fn keep_adapters(&mut self, reading: &mut Reading) {
+        let Some(adapters) = &mut reading.adapters else { return };
+        self.adapters.retain(|name| !adapters.contains(name));
+        self.adapters.truncate(reading.adapter_slots.saturating_sub(adapters.len()));
+        adapters.append(&mut self.adapters);
+        self.adapters.clone_from(adapters);
+    }
+}
+
+fn went_backwards(before: &Counters, now: &Counters) -> bool {
+    let fell = |value: fn(&Counters) -> Option<f64>| {
+        value(before).zip(value(now)).is_some_and(|(before, now)| now < before)
+    };
+    // The start time is derived from the boot time, which wobbles as the clock is adjusted.
+    before.started_at.zip(now.started_at).is_some_and(|(a, b)| (a - b).abs() > 1.5)
+        || fell(|c| c.progress)
+        || fell(|c| c.cache.map(|(_, lookups)| lookups))
+        || fell(|c| c.ttft.as_ref().map(Histogram::count))
+        || fell(|c| c.e2e.as_ref().map(Histogram::count))
+}
+
+#[cfg(test)]
+mod tests {
+    use warmroute_config::EngineKind;
+
+    use super::*;
+
+    fn report(history: &mut History, seconds: f64, requests: f64) -> Report {
+        let mut reading = Reading::answered(1.0);
+        reading.counters.ttft = Histogram::from_totals(Some(seconds), Some(requests));
+        history.report(reading, Identity::of(EngineKind::Vllm))
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn latency_leaves_the_window_after_a_minute() {
+        let mut history = History::default();
+        report(&mut history, 900.0, 100.0);
+        let mut means = Vec::new();
+        for _ in 0..70 {
+            tokio::time::advance(Duration::from_secs(1)).await;
+            means.push(report(&mut history, 901.0, 102.0).observation.ttft.map(|l| l.mean_seconds));
+        }
+        assert_eq!((means[0], means[58], means[69]), (Some(0.5), Some(0.5), None));
+        assert!(history.snapshots.len() <= 14);
+    }
+}

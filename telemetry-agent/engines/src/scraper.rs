@@ -1,0 +1,144 @@
+//! Everything that is scraped for one replica: its server, its workers and its GPUs.
+
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use futures::future::{OptionFuture, join_all};
+use url::Url;
+use warmroute_config::{Backend, ClientTls, EngineKind, Source};
+
+use crate::dcgm::DcgmSource;
+use crate::error::ScrapeError;
+use crate::http::{Access, Http};
+use crate::report::Report;
+use crate::server::Server;
+use crate::workers;
+
+/// Scrapes one replica address.
+pub struct Scraper {
+    backend: Backend,
+    address: SocketAddr,
+    /// The host in its URLs. A name is pinned to `address`.
+    host: String,
+    base_url: String,
+    timeout: Duration,
+    /// An error while the TLS files cannot be read. Every scrape then tries them again.
+    servers: Result<Servers, ScrapeError>,
+    dcgm: Option<DcgmSource>,
+}
+
+struct Servers {
+    front: Server,
+    workers: Vec<Server>,
+}
+
+impl Scraper {
+    /// A scraper for the replica of `backend` at `address`. `timeout` bounds each request.
+    pub fn new(backend: &Backend, address: SocketAddr, timeout: Duration) -> Self {
+        let server_name = backend.tls.as_ref().and_then(|tls| tls.server_name.as_deref());
+        let name = server_name.or(own_host(backend)).filter(|name| name.parse::<IpAddr>().is_err());
+        let host = match (name, address.ip()) {
+            (Some(name), _) => name.to_ascii_lowercase(),
+            (None, IpAddr::V4(ip)) => ip.to_string(),
+            (None, IpAddr::V6(ip)) => format!("[{ip}]"),
+        };
+        let scheme = if backend.tls.is_some() { "https" } else { "http" };
+        let base_url = format!("{scheme}://{host}:{}", address.port());
+        Self {
+            servers: connect(backend, address, &host, &base_url, timeout),
+            dcgm: backend.dcgm.clone().map(|config| DcgmSource::new(config, timeout)),
+            backend: backend.clone(),
+            address,
+            host,
+            base_url,
+            timeout,
+        }
+    }
+
+    /// The client that carries the replica's token and trusts its CA. It sets no time limit.
+    pub fn client(&self) -> Option<&reqwest::Client> {
+        self.servers.as_ref().ok().map(|servers| &servers.front.http.client)
+    }
+
+    /// The URL at which [`Self::client`] reaches the replica, without a trailing slash.
+    pub fn base_url(&self) -> &str {
+        &self.base_url
+    }
+
+    /// Scrapes once. It bounds its own time.
+    pub async fn scrape(&mut self) -> Result<Report, ScrapeError> {
+        if self.servers.is_err() {
+            self.servers =
+                connect(&self.backend, self.address, &self.host, &self.base_url, self.timeout);
+        }
+        let servers = self.servers.as_mut().map_err(|error| error.clone())?;
+        let (front, workers, _) = tokio::join!(
+            servers.front.scrape(),
+            join_all(servers.workers.iter_mut().map(Server::scrape)),
+            OptionFuture::from(self.dcgm.as_mut().map(DcgmSource::refresh)),
+        );
+        let mut report =
+            if workers.is_empty() { front? } else { workers::combine(front?, workers)? };
+        if let Some(dcgm) = &self.dcgm {
+            dcgm.apply(&mut report);
+        }
+        let identity = &mut report.identity;
+        identity.role = self.backend.role.unwrap_or(identity.role);
+        identity.context_length = self.backend.context_length.or(identity.context_length);
+        if let Some(apis) = &self.backend.apis {
+            identity.apis.clone_from(apis);
+        }
+        Ok(report)
+    }
+}
+
+fn own_host(backend: &Backend) -> Option<&str> {
+    match &backend.source {
+        Source::Host { host, .. } => Some(host),
+        Source::Kubernetes(_) => None,
+    }
+}
+
+fn connect(
+    backend: &Backend,
+    address: SocketAddr,
+    host: &str,
+    base_url: &str,
+    timeout: Duration,
+) -> Result<Servers, ScrapeError> {
+    let metrics_url = metrics_url(backend, host);
+    let any_https = metrics_url.iter().chain(&backend.workers).any(|url| url.starts_with("https:"));
+    let access = Access {
+        token: backend.token.clone(),
+        tls: backend.tls.clone().or_else(|| any_https.then(ClientTls::default)),
+        pinned: Some((host.to_owned(), address)),
+    };
+    let front = Http { client: access.client()?, base: base_url.to_owned(), metrics_url, timeout };
+    let mut workers = Vec::new();
+    if !backend.workers.is_empty() {
+        let client = Access { pinned: None, ..access }.client()?;
+        for url in &backend.workers {
+            let base = url.trim_end_matches('/').to_owned();
+            // One hung worker must not keep the front end's report back until it is stale.
+            let http =
+                Http { client: client.clone(), base, metrics_url: None, timeout: timeout / 2 };
+            workers.push(Server::new(http, None, false));
+        }
+    }
+    Ok(Servers { front: Server::new(front, backend.engine, !workers.is_empty()), workers })
+}
+
+/// A ref can stand for several replicas, and each has its own metrics.
+fn metrics_url(backend: &Backend, host: &str) -> Option<String> {
+    let Some(configured) = &backend.metrics_url else {
+        let tls = backend.tls.is_some() && backend.engine != Some(EngineKind::Triton);
+        let scheme = if tls { "https" } else { "http" };
+        return backend.metrics_port.map(|port| format!("{scheme}://{host}:{port}/metrics"));
+    };
+    let Ok(mut url) = Url::parse(configured) else { return Some(configured.clone()) };
+    let named = url.host_str().map(|named| named.trim_matches(['[', ']']));
+    if named.zip(own_host(backend)).is_some_and(|(named, own)| named.eq_ignore_ascii_case(own)) {
+        url.set_host(Some(host)).ok()?;
+    }
+    Some(url.into())
+}
