@@ -1,0 +1,68 @@
+//! Serves simulated replicas until it is stopped, printing each one's URL and then `ready`.
+
+use std::net::SocketAddr;
+
+use anyhow::Context;
+use clap::Parser;
+use warmroute_sim::replica::{EventEncoding, Kind, Spec, spawn};
+
+/// Serves simulated LLM replicas. They speak a real engine's wire format and run no model.
+#[derive(Parser)]
+#[command(version)]
+struct Flags {
+    /// Where a replica listens. Repeat it for several; port 0 picks a free one
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:0")]
+    listen: Vec<SocketAddr>,
+    /// The server to imitate
+    #[arg(long, value_enum, default_value_t)]
+    engine: Kind,
+    /// The model name to serve
+    #[arg(long, default_value_t = Spec::default().model)]
+    model: String,
+    /// Data-parallel ranks in each replica
+    #[arg(long, default_value_t = 1)]
+    ranks: u32,
+    /// How much faster than real time to run
+    #[arg(long, default_value_t = 1.0)]
+    speedup: f64,
+    /// Pad vLLM's scrape to a real one's size, about 75 kB a rank
+    #[arg(long)]
+    full_scrape: bool,
+    /// Publish KV-cache events on free ports, which are printed
+    #[arg(long)]
+    kv_events: bool,
+}
+
+fn main() -> anyhow::Result<()> {
+    let flags = Flags::parse();
+    let mut replicas = Vec::new();
+    for listen in flags.listen {
+        let spec = Spec {
+            listen,
+            kind: flags.engine,
+            model: flags.model.clone(),
+            ranks: flags.ranks,
+            speedup: flags.speedup,
+            full_scrape: flags.full_scrape,
+            kv_events: flags.kv_events.then_some(EventEncoding::Map),
+            ..Spec::default()
+        };
+        let replica = spawn(spec).with_context(|| format!("cannot start a replica on {listen}"))?;
+        println!("replica: {}", replica.url());
+        let zmq = |addr| format!("tcp://{addr}");
+        for (name, url) in [
+            ("metrics", replica.metrics_url()),
+            ("kv-events", replica.kv_events_addr().map(zmq)),
+            ("kv-replay", replica.kv_replay_addr().map(zmq)),
+        ] {
+            if let Some(url) = url {
+                println!("{name}: {url}");
+            }
+        }
+        replicas.push(replica);
+    }
+    println!("ready");
+    loop {
+        std::thread::park();
+    }
+}

@@ -1,0 +1,71 @@
+//! The ways in which a replica can be made to misbehave.
+
+use std::collections::BTreeMap;
+
+/// What the endpoints that report load do. On a plain server that is the health check.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Telemetry {
+    /// They report the truth.
+    #[default]
+    Live,
+    /// They do not answer until this changes.
+    Stalled,
+    /// They keep reporting the load of the moment at which this was set.
+    Frozen,
+    /// They answer 200 with this text.
+    Fixed(String),
+}
+
+/// Figures to report in place of a rank's own.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Reported {
+    /// Requests waiting.
+    pub waiting: Option<u32>,
+    /// Requests running.
+    pub running: Option<u32>,
+    /// The share of the KV cache in use. It may be NaN.
+    pub kv_usage: Option<f64>,
+}
+
+/// Where a request stops until [`Replica::release`](super::Replica::release). It counts as
+/// running meanwhile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hold {
+    /// Before the response headers.
+    Headers,
+    /// After the headers of a stream, as during a long prefill.
+    Prefill,
+    /// After the first token of a stream.
+    Decode,
+}
+
+impl Hold {
+    /// The value of the [`HOLD`](super::HOLD) header.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Headers => "headers",
+            Self::Prefill => "prefill",
+            Self::Decode => "decode",
+        }
+    }
+
+    pub(super) fn parse(value: &[u8]) -> Option<Self> {
+        let all = [Self::Headers, Self::Prefill, Self::Decode];
+        all.into_iter().find(|hold| hold.as_str().as_bytes() == value)
+    }
+}
+
+/// The faults in force. They last across a restart.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Faults {
+    /// What the endpoints that report load do.
+    pub telemetry: Telemetry,
+    /// Figures to report in place of the true ones, by rank.
+    pub reported: BTreeMap<u32, Reported>,
+    /// Answer every inference request at once with this status.
+    pub fail_with: Option<u16>,
+    /// Fail the health check, where the engine's can fail.
+    pub unhealthy: bool,
+    /// Number this many of the next KV event batches but do not publish them, leaving a gap.
+    pub lost_event_batches: u32,
+}

@@ -1,0 +1,269 @@
+//! Reply bodies and event streams, in each API's shape.
+
+use std::fmt::Write;
+use std::ops::Range;
+
+use serde_json::{Value, json};
+use warmroute_core::request::Api;
+
+use super::server::Process;
+use super::spec::Kind;
+use super::unix_seconds;
+use crate::engine::Job;
+
+/// The text of a reply of `tokens` tokens. Each differs from its neighbours, so a lost or repeated
+/// piece shows.
+pub fn generated_text(tokens: u32) -> String {
+    (0..tokens).map(token_text).collect()
+}
+
+fn token_text(index: u32) -> String {
+    format!("{:03} ", index % 1000)
+}
+
+pub(super) struct Reply {
+    pub(super) id: String,
+    pub(super) output_tokens: u32,
+    kind: Kind,
+    api: Api,
+    model: String,
+    created: u64,
+    prompt_tokens: u32,
+    block_tokens: u32,
+    /// Whether a chat or completions stream ends with usage, or Triton adds its figures.
+    wants_usage: bool,
+    /// A token's event, in the halves before and after its text.
+    token_event: (String, String),
+}
+
+impl Reply {
+    pub(super) fn new(
+        process: &Process,
+        api: Api,
+        model: &str,
+        request: &Value,
+        job: &Job,
+    ) -> Self {
+        let kind = process.spec().kind;
+        let options = &request["stream_options"];
+        let wants_usage = match kind {
+            Kind::Atom => true,
+            Kind::Trtllm | Kind::TrtllmPrometheus => {
+                options.is_object() && options["include_usage"] != false
+            }
+            Kind::Triton => request["return_perf_metrics"] == true,
+            Kind::TritonLlmapi => request["sampling_param_return_perf_metrics"] == true,
+            _ => options["include_usage"] == true,
+        };
+        let prefix = match api {
+            Api::Responses => "resp_",
+            Api::Messages => "msg_",
+            Api::Chat => "chatcmpl-",
+            _ => "cmpl-",
+        };
+        let (port, started) = (process.host.port.addr().port(), process.started_unix.to_bits());
+        let mut reply = Self {
+            id: format!("{prefix}{port:04x}{started:016x}{:012x}", job.id),
+            output_tokens: job.output_tokens,
+            kind,
+            api,
+            model: model.to_owned(),
+            created: unix_seconds() as u64,
+            prompt_tokens: job.prompt_tokens,
+            block_tokens: process.spec().costs.block_tokens,
+            wants_usage,
+            token_event: Default::default(),
+        };
+        // Serialising JSON for each token would cost more than all the rest of a replica.
+        let event = event(&reply.delta("\0"));
+        if let Some((before, after)) = event.rsplit_once("\\u0000") {
+            reply.token_event = (before.to_owned(), after.to_owned());
+        }
+        reply
+    }
+
+    /// The body of a reply that is not streamed.
+    pub(super) fn whole(&self, cached: u32) -> Value {
+        let text = generated_text(self.output_tokens);
+        match self.api {
+            Api::Chat => {
+                let message = json!({"role": "assistant", "content": text});
+                let choice = json!({"index": 0, "message": message, "finish_reason": "length"});
+                self.with_usage(self.envelope("chat.completion", json!([choice])), cached)
+            }
+            Api::Completions => {
+                let choice = json!({"index": 0, "text": text, "finish_reason": "length"});
+                self.with_usage(self.envelope("text_completion", json!([choice])), cached)
+            }
+            Api::Responses => self.response(Some((&text, cached))),
+            Api::Messages => self.message(Some(&text), cached),
+            Api::Embeddings => json!({
+                "id": self.id, "object": "list", "model": self.model,
+                "data": [{"index": 0, "object": "embedding", "embedding": [0.6, 0.8]}],
+                "usage": {"prompt_tokens": self.prompt_tokens, "total_tokens": self.prompt_tokens},
+            }),
+            Api::Generate => self.with_triton_figures(self.delta(&text), cached),
+        }
+    }
+
+    /// The events that carry `tokens`, with those that open and close the stream where due.
+    pub(super) fn events(&self, tokens: Range<u32>, cached: u32) -> String {
+        let mut out = String::new();
+        if tokens.start == 0 {
+            out.extend(self.opening(cached).iter().map(event));
+        }
+        let (before, after) = &self.token_event;
+        for index in tokens.clone() {
+            let _ = write!(out, "{before}{}{after}", token_text(index));
+        }
+        if tokens.end == self.output_tokens {
+            out.extend(self.closing(cached).iter().map(event));
+            if matches!(self.api, Api::Chat | Api::Completions) {
+                out.push_str("data: [DONE]\n\n");
+            }
+        }
+        out
+    }
+
+    fn opening(&self, cached: u32) -> Vec<Value> {
+        match self.api {
+            Api::Chat => vec![self.chunk(json!({"role": "assistant", "content": ""}), None)],
+            Api::Responses => {
+                vec![json!({"type": "response.created", "response": self.response(None)})]
+            }
+            Api::Messages => vec![
+                json!({"type": "message_start", "message": self.message(None, cached)}),
+                json!({"type": "content_block_start", "index": 0,
+                       "content_block": {"type": "text", "text": ""}}),
+            ],
+            _ => Vec::new(),
+        }
+    }
+
+    fn delta(&self, text: &str) -> Value {
+        match self.api {
+            Api::Chat => self.chunk(json!({"content": text}), None),
+            Api::Completions | Api::Embeddings => self.chunk(json!(text), None),
+            Api::Responses => json!({"type": "response.output_text.delta", "output_index": 0,
+                                     "content_index": 0, "delta": text}),
+            Api::Messages => json!({"type": "content_block_delta", "index": 0,
+                                    "delta": {"type": "text_delta", "text": text}}),
+            Api::Generate => {
+                json!({"model_name": self.model, "model_version": "1", "text_output": text})
+            }
+        }
+    }
+
+    fn closing(&self, cached: u32) -> Vec<Value> {
+        match self.api {
+            Api::Chat | Api::Completions | Api::Embeddings => {
+                let nothing = if self.api == Api::Chat { json!({}) } else { json!("") };
+                let mut last = self.chunk(nothing, Some("length"));
+                if !self.wants_usage {
+                    self.add_timings(&mut last, cached);
+                    return vec![last];
+                }
+                let mut usage = self.with_usage(last.clone(), cached);
+                usage["choices"] = json!([]);
+                vec![last, usage]
+            }
+            Api::Responses => {
+                vec![json!({"type": "response.completed", "response": self.whole(cached)})]
+            }
+            Api::Messages => vec![
+                json!({"type": "content_block_stop", "index": 0}),
+                json!({"type": "message_delta", "delta": {"stop_reason": "max_tokens"},
+                       "usage": {"output_tokens": self.output_tokens}}),
+                json!({"type": "message_stop"}),
+            ],
+            Api::Generate if self.wants_usage => {
+                vec![self.with_triton_figures(self.delta(""), cached)]
+            }
+            Api::Generate => Vec::new(),
+        }
+    }
+
+    fn envelope(&self, object: &str, choices: Value) -> Value {
+        json!({"id": self.id, "object": object, "created": self.created, "model": self.model,
+               "choices": choices})
+    }
+
+    fn chunk(&self, piece: Value, finish: Option<&str>) -> Value {
+        let (object, key) = match self.api {
+            Api::Chat => ("chat.completion.chunk", "delta"),
+            _ => ("text_completion", "text"),
+        };
+        self.envelope(object, json!([{"index": 0, key: piece, "finish_reason": finish}]))
+    }
+
+    fn with_usage(&self, mut body: Value, cached: u32) -> Value {
+        let details = match (self.kind, self.api) {
+            (Kind::VllmV0 | Kind::TritonOpenai | Kind::Plain, _) => Value::Null,
+            (Kind::Atom, Api::Completions) => Value::Null,
+            (Kind::SglangOld, _) if cached == 0 => Value::Null,
+            _ => json!({"cached_tokens": cached}),
+        };
+        body["usage"] = json!({
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self.output_tokens,
+            "total_tokens": self.prompt_tokens + self.output_tokens,
+            "prompt_tokens_details": details,
+        });
+        self.add_timings(&mut body, cached);
+        body
+    }
+
+    fn add_timings(&self, body: &mut Value, cached: u32) {
+        if self.kind == Kind::LlamaCpp {
+            body["timings"] = json!({"cache_n": cached, "prompt_n": self.prompt_tokens - cached,
+                                     "predicted_n": self.output_tokens});
+        }
+    }
+
+    fn with_triton_figures(&self, mut body: Value, cached: u32) -> Value {
+        let blocks = cached / self.block_tokens;
+        match self.kind {
+            _ if !self.wants_usage => {}
+            Kind::TritonLlmapi => body["kv_cache_reused_block"] = json!(blocks.to_string()),
+            _ => body["kv_cache_reused_blocks"] = json!(blocks),
+        }
+        body
+    }
+
+    /// A Responses API object, finished if its text and cached tokens are given.
+    fn response(&self, done: Option<(&str, u32)>) -> Value {
+        let mut body = json!({"id": self.id, "object": "response", "created_at": self.created,
+            "model": self.model, "status": "in_progress", "output": [], "usage": null});
+        if let Some((text, cached)) = done {
+            body["status"] = json!("completed");
+            body["output"] = json!([{"type": "message", "role": "assistant",
+                                     "content": [{"type": "output_text", "text": text}]}]);
+            body["usage"] = json!({
+                "input_tokens": self.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": cached},
+                "output_tokens": self.output_tokens,
+                "total_tokens": self.prompt_tokens + self.output_tokens,
+            });
+        }
+        body
+    }
+
+    /// An Anthropic message, whose input count leaves out the cached tokens.
+    fn message(&self, text: Option<&str>, cached: u32) -> Value {
+        let mut usage = json!({"input_tokens": self.prompt_tokens - cached,
+                               "output_tokens": text.map_or(0, |_| self.output_tokens)});
+        if cached > 0 || self.kind != Kind::Sglang {
+            usage["cache_read_input_tokens"] = json!(cached);
+        }
+        let content = Vec::from_iter(text.map(|text| json!({"type": "text", "text": text})));
+        json!({"id": self.id, "type": "message", "role": "assistant", "model": self.model,
+               "content": content, "stop_reason": text.map(|_| "max_tokens"), "usage": usage})
+    }
+}
+
+fn event(data: &Value) -> String {
+    match data["type"].as_str() {
+        Some(name) => format!("event: {name}\ndata: {data}\n\n"),
+        None => format!("data: {data}\n\n"),
+    }
+}

@@ -1,0 +1,123 @@
+//! What a simulated replica is.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use warmroute_core::fleet::Role;
+
+use crate::engine::Costs;
+
+/// The server that a replica imitates.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Kind {
+    /// A current vLLM.
+    #[default]
+    Vllm,
+    /// vLLM's V0 engine: the old metric names, no ranks and no cached tokens in replies.
+    VllmV0,
+    /// A current SGLang, with `/v1/loads`.
+    Sglang,
+    /// An SGLang from before `/v1/loads`.
+    SglangOld,
+    /// ATOM's standalone server, whose metrics are a periodic snapshot.
+    Atom,
+    /// `trtllm-serve` with only the JSON statistics, which drain when read.
+    Trtllm,
+    /// `trtllm-serve` with the Prometheus endpoint too, filled in when a request finishes.
+    TrtllmPrometheus,
+    /// Triton with a TensorRT-LLM ensemble: generate endpoints, and metrics on a second port.
+    Triton,
+    /// Triton with the `llmapi` model, which has no engine series.
+    TritonLlmapi,
+    /// Triton's OpenAI front end.
+    TritonOpenai,
+    /// llama.cpp's server.
+    LlamaCpp,
+    /// An OpenAI-compatible server with a health check and no metrics.
+    Plain,
+}
+
+/// How a ZeroMQ publisher lays out each event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EventEncoding {
+    /// Fields by position, as older releases do.
+    Array,
+    /// Fields by name.
+    Map,
+}
+
+/// A server certificate.
+#[derive(Clone, Debug)]
+pub struct Tls {
+    /// The chain, as PEM.
+    pub cert_pem: String,
+    /// The key, as PEM.
+    pub key_pem: String,
+}
+
+/// A replica to start.
+#[derive(Clone, Debug)]
+pub struct Spec {
+    /// The server to imitate.
+    pub kind: Kind,
+    /// Where to listen; port 0 picks a free one.
+    pub listen: SocketAddr,
+    /// The model name that it serves.
+    pub model: String,
+    /// The LoRA adapters that it serves too.
+    pub adapters: Vec<String>,
+    /// The size and speed of each rank.
+    pub costs: Costs,
+    /// How much faster than real time it runs. This scales `costs` and the engine's own periods.
+    pub speedup: f64,
+    /// Data-parallel ranks, each with its own queue and cache.
+    pub ranks: u32,
+    /// The role that it reports, where the engine reports one.
+    pub role: Role,
+    /// The longest request that it takes, in tokens.
+    pub context_length: u32,
+    /// The least time between two writes of a stream. The first and last tokens never wait.
+    pub write_interval: Duration,
+    /// Whether a vLLM scrape has all the other series of a real one, about 75 kB a rank.
+    pub full_scrape: bool,
+    /// Set to publish KV-cache events, where the engine can. ATOM and `trtllm-serve` have one
+    /// encoding each.
+    pub kv_events: Option<EventEncoding>,
+    /// The bearer token to require, on the paths where the engine does.
+    pub token: Option<String>,
+    /// Set to serve HTTPS.
+    pub tls: Option<Tls>,
+}
+
+impl Default for Spec {
+    fn default() -> Self {
+        Self {
+            kind: Kind::Vllm,
+            listen: (Ipv4Addr::LOCALHOST, 0).into(),
+            model: "simulated".to_owned(),
+            adapters: Vec::new(),
+            costs: Costs::default(),
+            speedup: 1.0,
+            ranks: 1,
+            role: Role::Aggregated,
+            context_length: 262_144,
+            write_interval: Duration::ZERO,
+            full_scrape: false,
+            kv_events: None,
+            token: None,
+            tls: None,
+        }
+    }
+}
+
+impl Spec {
+    /// A replica that answers almost at once, for tests that are not about time.
+    pub fn quick(kind: Kind) -> Self {
+        Self { kind, speedup: 1_000.0, ..Self::default() }
+    }
+
+    /// The KV blocks of one rank.
+    pub(super) fn kv_blocks(&self) -> u64 {
+        self.costs.kv_tokens / u64::from(self.costs.block_tokens)
+    }
+}
