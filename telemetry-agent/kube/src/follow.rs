@@ -1,0 +1,102 @@
+//! Keeps a whole, current copy of the objects that match a filter.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::stream::BoxStream;
+use kube::runtime::watcher::{self, Event};
+use kube::{Api, Resource, ResourceExt};
+use serde::de::DeserializeOwned;
+use tokio::time::Instant;
+
+use crate::trouble::{Trouble, explain};
+
+/// How long the server keeps one watch open.
+pub(crate) const WATCH_SECONDS: u32 = 60;
+
+const FIRST_RETRY: Duration = Duration::from_millis(250);
+const LONGEST_RETRY: Duration = Duration::from_secs(5);
+
+/// Holds what `reduce` keeps of each object, since whole pods are large.
+pub(crate) struct Follower<K, T> {
+    events: BoxStream<'static, watcher::Result<Event<K>>>,
+    reduce: Box<dyn Fn(&K) -> T + Send>,
+    current: BTreeMap<String, T>,
+    /// A listing in progress. It replaces `current` only when it is complete.
+    listing: BTreeMap<String, T>,
+    retry: Duration,
+    retry_at: Instant,
+    trouble: Trouble,
+}
+
+impl<K, T> Follower<K, T>
+where
+    K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
+{
+    pub(crate) fn new(
+        api: Api<K>,
+        filter: watcher::Config,
+        what: &impl std::fmt::Display,
+        reduce: impl Fn(&K) -> T + Send + 'static,
+    ) -> Self {
+        Self {
+            events: watcher::watcher(api, filter.timeout(WATCH_SECONDS)).boxed(),
+            reduce: Box::new(reduce),
+            current: BTreeMap::new(),
+            listing: BTreeMap::new(),
+            retry: FIRST_RETRY,
+            retry_at: Instant::now(),
+            trouble: Trouble::new(format!("watch {what}")),
+        }
+    }
+
+    /// Waits for the next change and gives every object by name. It waits through any outage, and
+    /// loses nothing if it is cancelled.
+    pub(crate) async fn changed(&mut self) -> &BTreeMap<String, T> {
+        loop {
+            tokio::time::sleep_until(self.retry_at).await;
+            let Some(event) = self.events.next().await else {
+                return std::future::pending().await;
+            };
+            match event {
+                Ok(Event::Init) => self.listing.clear(),
+                Ok(Event::InitApply(object)) => {
+                    self.listing.insert(object.name_any(), (self.reduce)(&object));
+                }
+                Ok(Event::InitDone) => {
+                    self.current = std::mem::take(&mut self.listing);
+                    break;
+                }
+                Ok(Event::Apply(object)) => {
+                    self.current.insert(object.name_any(), (self.reduce)(&object));
+                    break;
+                }
+                Ok(Event::Delete(object)) => {
+                    self.current.remove(&object.name_any());
+                    break;
+                }
+                Err(error) => self.failed(&error),
+            }
+        }
+        self.retry = FIRST_RETRY;
+        self.trouble.clear();
+        &self.current
+    }
+
+    fn failed(&mut self, error: &watcher::Error) {
+        use watcher::Error::{InitialListFailed, WatchError, WatchFailed, WatchStartFailed};
+        self.retry_at = Instant::now() + self.retry;
+        self.retry = (self.retry * 2).min(LONGEST_RETRY);
+        let cause = match error {
+            // The server has dropped old history, and the watcher lists again.
+            WatchError(status) if status.code == 410 => return,
+            InitialListFailed(cause) | WatchStartFailed(cause) | WatchFailed(cause) => {
+                explain(cause)
+            }
+            other => other.to_string(),
+        };
+        self.trouble.report(format!("{cause}; keeping the last known replicas"));
+    }
+}
