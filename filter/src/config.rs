@@ -1,0 +1,68 @@
+//! The plugin's configuration: what concerns this host. Pools and settings come from the agent.
+
+use serde::Deserialize;
+use warmroute_core::fleet::Fleet;
+use warmroute_core::request::id_hash;
+
+/// Unknown keys are ignored, so that a newer `warmroute` can configure an older module.
+#[derive(Deserialize)]
+#[serde(default)]
+pub(crate) struct Config {
+    /// Envoy's clusters for the agents, in order of preference.
+    pub(crate) agents: Vec<String>,
+    pub(crate) agent_token: Option<String>,
+    pub(crate) module_sha256: String,
+    pub(crate) header_only: bool,
+    pub(crate) filter_state: bool,
+    /// The most of one body to hold. It must be below the listener's buffer limit.
+    pub(crate) max_held_bytes: usize,
+    paths: Vec<String>,
+    /// Stands in until an agent is heard.
+    pub(crate) fleet: Fleet,
+    /// Tells this configuration from the one before a swap.
+    #[serde(skip)]
+    pub(crate) tag: u64,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            agents: Vec::new(),
+            agent_token: None,
+            module_sha256: String::new(),
+            header_only: false,
+            filter_state: false,
+            max_held_bytes: 32 << 20,
+            paths: Vec::new(),
+            fleet: Fleet::default(),
+            tag: 0,
+        }
+    }
+}
+
+impl Config {
+    pub(crate) fn parse(json: &[u8]) -> Result<Self, serde_json::Error> {
+        let config = if json.is_empty() { Self::default() } else { serde_json::from_slice(json)? };
+        Ok(Self { tag: id_hash(json), ..config })
+    }
+
+    /// Whether the filter should act on `path`, which has no query.
+    pub(crate) fn covers(&self, path: &str) -> bool {
+        self.paths.is_empty() || self.paths.iter().any(|pattern| matches(pattern, path))
+    }
+
+    /// Without a list of paths the filter is a guest in someone's route table, which may well know
+    /// what to do with a request that fits no pool.
+    pub(crate) fn owns_routes(&self) -> bool {
+        !self.paths.is_empty()
+    }
+}
+
+fn matches(pattern: &str, path: &str) -> bool {
+    if pattern == path {
+        return true;
+    }
+    let mut segments = path.split('/');
+    let fits = |wanted: &str| segments.next().is_some_and(|got| wanted == got || wanted == "*");
+    pattern.contains('*') && pattern.split('/').all(fits) && segments.next().is_none()
+}

@@ -1,0 +1,48 @@
+//! What one Envoy's VMs keep in shared data. Keys cannot be deleted, so there is a fixed set, and
+//! nothing in it belongs to a particular VM. The layout's version is part of every key: a module
+//! with another layout runs beside this one without reading any of it.
+
+pub(crate) mod checkpoint;
+pub(crate) mod lease;
+pub(crate) mod outbox;
+pub(crate) mod ring;
+pub(crate) mod snapshot;
+
+use crate::host::{self, Cas};
+
+macro_rules! key {
+    ($name:literal) => {
+        concat!("warmroute/1/", $name)
+    };
+}
+use key;
+
+const GATEWAY_ID: &str = key!("gateway");
+
+/// Creates the keys that are written by compare-and-swap, which a host ignores for a new key. The
+/// first VM to be configured runs alone, on the main thread.
+pub(crate) fn create_keys(random: u64) {
+    if gateway_id().is_none() {
+        ring::create_keys();
+        lease::create_key();
+        outbox::create_key();
+        host::set_shared(GATEWAY_ID, &random.to_le_bytes(), Cas::ANY);
+    }
+}
+
+/// Names this Envoy process to the agent, across swaps.
+pub(crate) fn gateway_id() -> Option<u64> {
+    take_u64(&mut host::shared(GATEWAY_ID)?.0.as_slice())
+}
+
+fn create(key: &str) {
+    if host::shared(key).is_some_and(|(value, _)| value.is_empty()) {
+        host::set_shared(key, &[0], Cas::ANY);
+    }
+}
+
+fn take_u64(bytes: &mut &[u8]) -> Option<u64> {
+    let (word, rest) = bytes.split_first_chunk()?;
+    *bytes = rest;
+    Some(u64::from_le_bytes(*word))
+}

@@ -1,0 +1,62 @@
+//! A copy of the prefix index, for a VM that is new or that the ring has overtaken.
+
+use prost::Message;
+use warmroute_core::Millis;
+use warmroute_core::router::{Router, SHARDS};
+use warmroute_wire::v1;
+
+use super::key;
+use crate::host::{self, Cas};
+
+/// About one full shard, so that a tick stays short.
+const ENTRIES_PER_STEP: usize = 2_000;
+
+fn shard_key(shard: usize) -> String {
+    format!("{}{shard}", key!("index/"))
+}
+
+pub(crate) fn import(router: &mut Router, encoded: &[u8], now: Millis) {
+    if let Ok(shard) = v1::IndexShard::decode(encoded) {
+        router.import_shard(&shard.into(), now);
+    }
+}
+
+pub(crate) fn restore(router: &mut Router, now: Millis) {
+    for (value, _) in (0..SHARDS).filter_map(|shard| host::shared(&shard_key(shard))) {
+        import(router, &value, now);
+    }
+}
+
+/// Writes the shards that have changed, a few at a time.
+pub(crate) struct Writer {
+    written: [u32; SHARDS],
+    next: usize,
+}
+
+impl Writer {
+    pub(crate) fn new() -> Self {
+        Self { written: [0; SHARDS], next: 0 }
+    }
+
+    pub(crate) fn step(&mut self, router: &Router) {
+        let mut entries = 0;
+        for _ in 0..SHARDS {
+            let shard = self.next;
+            self.next = (shard + 1) % SHARDS;
+            let version = router.shard_version(shard);
+            let Some(written) = self.written.get_mut(shard).filter(|written| **written != version)
+            else {
+                continue;
+            };
+            let exported = v1::IndexShard::from(router.export_shard(shard));
+            if host::set_shared(&shard_key(shard), &exported.encode_to_vec(), Cas::ANY) {
+                *written = version;
+            }
+            // A host call costs about as much as this many entries.
+            entries += exported.hashes.len() + 32;
+            if entries >= ENTRIES_PER_STEP {
+                return;
+            }
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! An ordered log that every VM appends to and reads, in a ring of small pages.
+//!
+//! A page is its number and then entries. It closes once it reaches [`PAGE_BYTES`], so there is no
+//! head pointer to keep: a reader at the tail makes one host call, and a writer one more. One read
+//! brings in many other workers' changes, which keeps the cost nearly flat as workers are added.
+
+use std::fmt::Write;
+
+use warmroute_core::Millis;
+
+use super::{key, take_u64};
+use crate::host::{self, Cas};
+
+const PAGES: u64 = 512;
+const PAGE_BYTES: usize = 2_048;
+const NUMBER_BYTES: usize = 8;
+/// No real page comes near this number.
+const LAST_PAGE: u64 = 1 << 60;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// A change made in this Envoy.
+    Local = 1,
+    /// A change made on another gateway.
+    Remote = 2,
+    /// A shard of the agent's index.
+    Index = 3,
+    /// The fleet snapshot was replaced.
+    Fleet = 4,
+    /// The observations snapshot was replaced.
+    Observations = 5,
+}
+
+pub(crate) struct Entry<'a> {
+    pub(crate) kind: Kind,
+    pub(crate) at: Millis,
+    pub(crate) payload: &'a [u8],
+}
+
+impl<'a> Entry<'a> {
+    pub(crate) fn write(&self, entries: &mut Vec<u8>) {
+        entries.extend_from_slice(&(self.at << 8 | self.kind as u64).to_le_bytes());
+        entries.extend_from_slice(&(self.payload.len() as u32).to_le_bytes());
+        entries.extend_from_slice(self.payload);
+    }
+
+    /// The entries in `bytes`, up to the first that is cut short.
+    pub(crate) fn read_all(mut bytes: &'a [u8]) -> impl Iterator<Item = Self> {
+        let kinds = [Kind::Local, Kind::Remote, Kind::Index, Kind::Fleet, Kind::Observations];
+        std::iter::from_fn(move || {
+            let stamp = take_u64(&mut bytes)?;
+            let (len, rest) = bytes.split_first_chunk()?;
+            let (payload, rest) = rest.split_at_checked(u32::from_le_bytes(*len) as usize)?;
+            bytes = rest;
+            let kind = kinds.into_iter().find(|kind| *kind as u8 == stamp as u8);
+            Some(kind.map(|kind| Self { kind, at: stamp >> 8, payload }))
+        })
+        .flatten()
+    }
+}
+
+fn write_key(key: &mut String, page: u64) {
+    key.clear();
+    // Writing to a string cannot fail.
+    let _ = write!(key, "{}{}", key!("ring/"), page % PAGES);
+}
+
+pub(super) fn create_keys() {
+    let mut key = String::new();
+    for page in 0..PAGES {
+        write_key(&mut key, page);
+        super::create(&key);
+    }
+}
+
+/// One VM's place in the ring.
+pub(crate) struct Cursor {
+    page: u64,
+    key: String,
+    offset: usize,
+    /// The last page as it was when we read to its end, while it may still be the newest.
+    tail: Option<(Vec<u8>, Cas)>,
+    /// Set when entries were overwritten before we read them.
+    pub(crate) overtaken: bool,
+}
+
+impl Cursor {
+    /// A cursor at the oldest entry that the ring still has.
+    pub(crate) fn new() -> Self {
+        let mut cursor =
+            Self { page: 0, key: String::new(), offset: 0, tail: None, overtaken: false };
+        cursor.turn_to(0);
+        cursor
+    }
+
+    fn turn_to(&mut self, page: u64) {
+        self.page = page;
+        self.offset = NUMBER_BYTES;
+        write_key(&mut self.key, page);
+    }
+
+    /// Gives `visit` every entry that we have not seen.
+    pub(crate) fn catch_up(&mut self, mut visit: impl FnMut(Entry<'_>)) {
+        self.tail = None;
+        // Two laps reach the tail, unless writers are outrunning us.
+        for _ in 0..2 * PAGES + 1 {
+            let Some((mut page, cas)) = host::shared(&self.key) else { return };
+            let number = take_u64(&mut page.as_slice())
+                .filter(|number| *number < LAST_PAGE && number % PAGES == self.page % PAGES);
+            match number {
+                Some(number) if number > self.page => {
+                    self.overtaken = true;
+                    self.turn_to(number - PAGES + 1);
+                    continue;
+                }
+                Some(number) if number == self.page => {
+                    Entry::read_all(page.get(self.offset..).unwrap_or_default())
+                        .for_each(&mut visit);
+                    if page.len() >= PAGE_BYTES {
+                        self.turn_to(number + 1);
+                        continue;
+                    }
+                }
+                // Left from the last lap, or not a page at all: the next entry starts it afresh.
+                _ => page = self.page.to_le_bytes().to_vec(),
+            }
+            self.offset = page.len();
+            self.tail = Some((page, cas));
+            return;
+        }
+    }
+
+    /// Appends entries that the caller has applied already. It fails unless the caller has caught
+    /// up and no one has written since.
+    pub(crate) fn append(&mut self, entries: &[u8]) -> bool {
+        let Some((mut page, cas)) = self.tail.take() else { return false };
+        page.extend_from_slice(entries);
+        if !host::set_shared(&self.key, &page, cas) {
+            return false;
+        }
+        self.offset = page.len();
+        if page.len() >= PAGE_BYTES {
+            self.turn_to(self.page + 1);
+        }
+        true
+    }
+}

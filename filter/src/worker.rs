@@ -1,0 +1,249 @@
+//! One root context's router, kept in step with the other VMs'.
+
+use prost::Message;
+use warmroute_core::change::Change;
+use warmroute_core::decision::DecisionRecord;
+use warmroute_core::observation::Signals;
+use warmroute_core::router::Router;
+use warmroute_core::{Millis, elapsed};
+use warmroute_wire::{append_change, decode_change, encode_change, encode_record, v1};
+
+use crate::config::Config;
+use crate::host;
+use crate::shared::outbox::Batch;
+use crate::shared::ring::{Cursor, Entry, Kind};
+use crate::shared::snapshot::{self, Snapshot};
+use crate::shared::{self, checkpoint};
+use crate::stats::Stats;
+
+const ROUTER_TICK: Millis = 100;
+/// Each failed attempt means that another VM succeeded, so this many is rare even with 64 workers.
+const APPEND_ATTEMPTS: usize = 32;
+/// Changes beyond this are not relayed. The next heartbeat repairs the ledger.
+const MAX_RELAY_BYTES: usize = 1 << 20;
+
+pub(crate) struct Worker {
+    pub(crate) config: Config,
+    pub(crate) router: Router,
+    /// Changes that the router has made and [`Worker::share`] has yet to pass on.
+    pub(crate) changes: Vec<Change>,
+    /// This Envoy's changes as a part of a gateway message, while this VM talks to the agent.
+    pub(crate) relay: Option<Vec<u8>>,
+    pub(crate) records: Batch,
+    pub(crate) stats: Stats,
+    pub(crate) random: fastrand::Rng,
+    /// Bytes of request bodies that are being held.
+    pub(crate) held_bytes: usize,
+    cursor: Cursor,
+    entries: Vec<u8>,
+    started: bool,
+    ticked_at: Millis,
+    /// The wall clock less the steady one.
+    unix_offset: Millis,
+}
+
+impl Worker {
+    pub(crate) fn new(mut config: Config, seed: u64, now: Millis) -> Self {
+        let mut random = fastrand::Rng::with_seed(seed);
+        shared::create_keys(random.u64(..));
+        let mut router = Router::new(random.u64(..));
+        router.set_fleet(std::mem::take(&mut config.fleet), now);
+        Self {
+            config,
+            router,
+            changes: Vec::new(),
+            relay: None,
+            records: Batch::default(),
+            stats: Stats::define(),
+            random,
+            held_bytes: 0,
+            cursor: Cursor::new(),
+            entries: Vec::new(),
+            started: false,
+            ticked_at: 0,
+            unix_offset: host::unix_ms().wrapping_sub(now),
+        }
+    }
+
+    /// Takes over what earlier VMs knew. It waits for first use, because Envoy configures a trial VM
+    /// and throws it away.
+    pub(crate) fn start(&mut self) {
+        if std::mem::replace(&mut self.started, true) {
+            return;
+        }
+        let now = host::now();
+        self.read_ring();
+        let observations = Snapshot::<v1::Observations>::load(snapshot::OBSERVATIONS);
+        let ttl = self.router.fleet().settings.ttl_ms;
+        let agent_is_there = observations.is_some_and(|last| elapsed(last.received_at, now) <= ttl);
+        // With the agent away, a new configuration's fleet is more recent than the agent's last.
+        if let Some(fleet) = Snapshot::<v1::Fleet>::load(snapshot::FLEET)
+            && (agent_is_there
+                || fleet.config == self.config.tag
+                || self.router.fleet().pools.is_empty())
+        {
+            self.router.set_fleet(fleet.message.into(), now);
+        }
+        self.load_observations();
+        self.cursor.overtaken = false;
+        checkpoint::restore(&mut self.router, now);
+        self.tick_router(now);
+    }
+
+    /// Applies what the other VMs have done since we last looked.
+    pub(crate) fn catch_up(&mut self) {
+        let (new_fleet, new_observations) = self.read_ring();
+        if new_fleet {
+            self.load_fleet();
+        }
+        if new_observations {
+            self.load_observations();
+        }
+    }
+
+    /// Says whether the fleet and the observations were replaced.
+    fn read_ring(&mut self) -> (bool, bool) {
+        let Self { cursor, router, relay, changes, ticked_at, .. } = self;
+        let (mut new_fleet, mut new_observations) = (false, false);
+        cursor.catch_up(|entry| match entry.kind {
+            Kind::Local | Kind::Remote => {
+                // Old entries must decay and expire as they would have at the time.
+                if entry.at >= ticked_at.saturating_add(10 * ROUTER_TICK) {
+                    *ticked_at = entry.at;
+                    router.tick(entry.at, changes);
+                }
+                if let Some(change) = decode_change(entry.payload) {
+                    router.apply(&change, entry.at);
+                }
+                if entry.kind == Kind::Local {
+                    queue_for_agent(relay, entry.payload);
+                }
+            }
+            Kind::Index => checkpoint::import(router, entry.payload, entry.at),
+            Kind::Fleet => new_fleet = true,
+            Kind::Observations => new_observations = true,
+        });
+        (new_fleet, new_observations)
+    }
+
+    fn load_fleet(&mut self) {
+        if let Some(fleet) = Snapshot::<v1::Fleet>::load(snapshot::FLEET) {
+            self.router.set_fleet(fleet.message.into(), fleet.received_at);
+        }
+    }
+
+    fn load_observations(&mut self) {
+        if let Some(last) = Snapshot::<v1::Observations>::load(snapshot::OBSERVATIONS) {
+            self.router.observe(&Vec::<Signals>::from(last.message), last.received_at);
+        }
+    }
+
+    /// Passes our own changes to the other VMs.
+    pub(crate) fn share(&mut self, now: Millis) {
+        for change in self.changes.drain(..) {
+            let payload = &encode_change(&change);
+            Entry { kind: Kind::Local, at: now, payload }.write(&mut self.entries);
+            queue_for_agent(&mut self.relay, payload);
+        }
+        self.append_entries();
+    }
+
+    fn append_entries(&mut self) {
+        if self.entries.is_empty() {
+            return;
+        }
+        let appended = (0..APPEND_ATTEMPTS).any(|_| {
+            self.cursor.append(&self.entries) || {
+                self.catch_up();
+                false
+            }
+        });
+        if !appended {
+            self.stats.sharing_failures.add(1);
+        }
+        self.entries.clear();
+    }
+
+    /// Applies a message from the agent, and passes it to the other VMs.
+    pub(crate) fn adopt(&mut self, message: v1::AgentMessage, now: Millis) {
+        // The report is compared with the ledger, which must be current.
+        self.catch_up();
+        let (received_at, config) = (now, self.config.tag);
+        let note = |kind| Entry { kind, at: now, payload: &[] };
+        if let Some(message) = message.fleet {
+            let fleet = Snapshot { received_at, config, message };
+            if fleet.store(snapshot::FLEET) {
+                note(Kind::Fleet).write(&mut self.entries);
+            }
+            self.router.set_fleet(fleet.message.into(), now);
+        }
+        for payload in &message.changes {
+            if let Some(change) = decode_change(payload) {
+                self.router.apply(&change, now);
+                Entry { kind: Kind::Remote, at: now, payload }.write(&mut self.entries);
+            }
+        }
+        if let Some(message) = message.observations {
+            let observations = Snapshot { received_at, config, message };
+            if observations.store(snapshot::OBSERVATIONS) {
+                note(Kind::Observations).write(&mut self.entries);
+            }
+            self.router.observe(&Vec::<Signals>::from(observations.message), now);
+        }
+        self.append_entries();
+        for shard in message.index {
+            let (known, payload) = (self.router.index_len(), &shard.encode_to_vec());
+            self.router.import_shard(&shard.into(), now);
+            // After a swap the agent's index is our own, and need not fill the ring.
+            if self.router.index_len() != known {
+                Entry { kind: Kind::Index, at: now, payload }.write(&mut self.entries);
+                self.append_entries();
+            }
+        }
+    }
+
+    /// Queues the record of a request that ended at `now`.
+    pub(crate) fn record(&mut self, mut record: DecisionRecord, now: Millis) {
+        record.at_unix_ms = now.wrapping_add(self.unix_offset).saturating_sub(record.duration_ms);
+        let dropped = self.records.push(&encode_record(record));
+        self.stats.records_dropped.add(dropped);
+    }
+
+    /// Hands queued records and counts over.
+    pub(crate) fn flush(&mut self) {
+        let dropped = self.records.post();
+        self.stats.records_dropped.add(dropped);
+        self.stats.flush();
+    }
+
+    /// Keeps an idle VM current. Says whether a router tick was due.
+    pub(crate) fn tick(&mut self, now: Millis) -> bool {
+        self.start();
+        self.catch_up();
+        if std::mem::take(&mut self.cursor.overtaken) {
+            self.stats.sharing_failures.add(1);
+            self.load_fleet();
+            self.load_observations();
+            checkpoint::restore(&mut self.router, now);
+        }
+        // Timers fire a little early as well as late.
+        let due = elapsed(self.ticked_at, now) >= ROUTER_TICK * 9 / 10;
+        if due {
+            self.unix_offset = host::unix_ms().wrapping_sub(now);
+            self.tick_router(now);
+        }
+        due
+    }
+
+    fn tick_router(&mut self, now: Millis) {
+        self.ticked_at = now;
+        self.router.tick(now, &mut self.changes);
+        self.share(now);
+    }
+}
+
+fn queue_for_agent(relay: &mut Option<Vec<u8>>, change: &[u8]) {
+    if let Some(message) = relay.as_mut().filter(|message| message.len() < MAX_RELAY_BYTES) {
+        append_change(message, change);
+    }
+}
