@@ -1,4 +1,4 @@
-//! Bounded GET requests to one server: no proxy, no redirect to another origin, no huge reply.
+//! Bounded requests to one server: no proxy, no redirect to another origin, no huge reply.
 
 use std::error::Error;
 use std::io;
@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use reqwest::header::{AUTHORIZATION, DATE, HeaderMap, HeaderValue};
+use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, DATE, HeaderMap, HeaderValue};
 use reqwest::{Certificate, Client, ClientBuilder, StatusCode, redirect};
 use serde_json::Value;
 use url::{Position, Url};
@@ -103,6 +103,10 @@ pub(crate) struct Http {
 }
 
 impl Http {
+    pub(crate) fn new(client: &Client, base: &str, timeout: Duration) -> Self {
+        Self { client: client.clone(), base: base.to_owned(), metrics_url: None, timeout }
+    }
+
     pub(crate) fn with_timeout(&self, timeout: Duration) -> Self {
         Self { timeout, ..self.clone() }
     }
@@ -134,12 +138,25 @@ impl Http {
     }
 
     pub(crate) async fn get_url(&self, url: &str) -> Result<Reply, ScrapeError> {
+        self.send(url, None).await
+    }
+
+    pub(crate) async fn post(&self, path: &str, json: Vec<u8>) -> Result<Reply, ScrapeError> {
+        self.send(&format!("{}{path}", self.base), Some(json)).await
+    }
+
+    async fn send(&self, url: &str, json: Option<Vec<u8>>) -> Result<Reply, ScrapeError> {
         let url = Url::parse(url)
             .map_err(|error| ScrapeError::new(Fault::Unreachable, format!("bad URL: {error}")))?;
+        let method = if json.is_some() { "POST" } else { "GET" };
         // A URL's user and query can hold credentials.
-        let what = format!("GET {}", &url[Position::BeforeHost..Position::AfterPath]);
+        let what = format!("{method} {}", &url[Position::BeforeHost..Position::AfterPath]);
+        let request = match json {
+            Some(json) => self.client.post(url).header(CONTENT_TYPE, "application/json").body(json),
+            None => self.client.get(url),
+        };
         let fetch = async {
-            let sent = self.client.get(url).send().await;
+            let sent = request.send().await;
             let mut response = sent.map_err(|error| connection_error(&what, &error))?;
             let too_large =
                 || ScrapeError::new(Fault::TooLarge, format!("{what}: the reply is over 16 MiB"));

@@ -1,1 +1,163 @@
-//! KV-cache event streams.
+//! An exact index of one replica's KV cache, kept from the events that its engine publishes.
+
+mod cache;
+mod event;
+mod msgpack;
+mod sequence;
+mod tensorrt_llm;
+mod zmq;
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use reqwest::Client;
+use warmroute_config::KvEvents;
+
+pub use cache::Budget;
+use cache::Cache;
+use event::{Event, Tier};
+
+const MAX_RANKS: usize = 1024;
+
+/// How much of a prompt a replica holds. The counts are cumulative: each includes the one before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Reuse {
+    /// Leading tokens that are on the GPU.
+    pub gpu_tokens: u32,
+    /// Leading tokens that are on the GPU or in host memory.
+    pub cpu_tokens: u32,
+    /// Leading tokens that are in any tier.
+    pub disk_tokens: u32,
+    /// Tokens in one block, once an event has shown it.
+    pub block_tokens: Option<u32>,
+    /// False when the events tell only part of the story: some were missed, or did not fit.
+    pub exact: bool,
+}
+
+/// The replica whose events to follow.
+pub struct Origin<'a> {
+    /// Its address, where the config names no other.
+    pub ip: IpAddr,
+    /// The ranks that publish on a port of their own, lowest first; empty for one publisher.
+    pub ranks: &'a [u32],
+    /// Its scraper's client.
+    pub client: &'a Client,
+    /// Its scraper's base URL.
+    pub base_url: &'a str,
+}
+
+/// What each rank of one replica has cached.
+pub struct KvIndex {
+    ranks: Mutex<BTreeMap<u32, Rank>>,
+    budget: Budget,
+    on_cleared: Box<dyn Fn(u32) + Send + Sync>,
+}
+
+struct Rank {
+    cache: Cache,
+    /// Whether its events are arriving, so that the cache is up to date.
+    live: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Ranks {
+    One(u32),
+    All,
+}
+
+impl KvIndex {
+    /// An empty index. `on_cleared` gets each rank that clears its cache or restarts.
+    pub fn new(budget: Budget, on_cleared: impl Fn(u32) + Send + Sync + 'static) -> Self {
+        Self { ranks: Mutex::default(), budget, on_cleared: Box::new(on_cleared) }
+    }
+
+    /// Keeps the index up to date, reconnecting as needed. It runs until it is dropped.
+    pub async fn follow(&self, source: &KvEvents, origin: Origin<'_>) {
+        let KvEvents::Zmq { host, port, replay_port, topic } = source else {
+            return tensorrt_llm::follow(self, origin.client, origin.base_url).await;
+        };
+        let ranks = if origin.ranks.is_empty() { &[0] } else { origin.ranks };
+        let publishers = ranks.iter().take(MAX_RANKS).filter_map(|&rank| {
+            let offset = u16::try_from(rank.checked_sub(ranks[0])?).ok()?;
+            let address = |first_port: u16| {
+                let port = first_port.checked_add(offset)?;
+                Some(match host.as_ref().map(|host| (host, host.parse())) {
+                    None => format!("tcp://{}", SocketAddr::new(origin.ip, port)),
+                    Some((_, Ok(ip))) => format!("tcp://{}", SocketAddr::new(ip, port)),
+                    Some((name, Err(_))) => format!("tcp://{name}:{port}"),
+                })
+            };
+            let (address, replay_address) = (address(*port)?, replay_port.and_then(address));
+            Some(zmq::Publisher { rank, address, replay_address, topic: topic.clone() })
+        });
+        let followers: Vec<_> = publishers.map(|publisher| zmq::follow(self, publisher)).collect();
+        futures::future::join_all(followers).await;
+    }
+
+    /// How much of `prompt` is on `rank`; with no rank, how much is on every rank, since the
+    /// engine will choose. `None` while events are not arriving.
+    pub fn reuse(&self, rank: Option<u32>, prompt: &[u32]) -> Option<Reuse> {
+        let ranks = self.lock();
+        let wanted = ranks.range(rank.unwrap_or(0)..=rank.unwrap_or(u32::MAX));
+        let each = wanted.map(|(_, rank)| rank.live.then(|| rank.cache.reuse(prompt)));
+        each.collect::<Option<Vec<_>>>()?.into_iter().reduce(|a, b| Reuse {
+            gpu_tokens: a.gpu_tokens.min(b.gpu_tokens),
+            cpu_tokens: a.cpu_tokens.min(b.cpu_tokens),
+            disk_tokens: a.disk_tokens.min(b.disk_tokens),
+            block_tokens: a.block_tokens.or(b.block_tokens),
+            exact: a.exact && b.exact,
+        })
+    }
+
+    /// Applies a batch, and tells whether it emptied the GPU.
+    fn apply(&self, rank: u32, events: Vec<Event>) -> bool {
+        let clears =
+            |event| matches!(event, &Event::Cleared | &Event::TierCleared(Some(Tier::Gpu)));
+        let cleared = events.iter().any(clears);
+        let mut events = events.into_iter();
+        self.update(Ranks::One(rank), |rank| {
+            rank.live = true;
+            events.by_ref().for_each(|event| rank.cache.apply(event));
+        });
+        cleared
+    }
+
+    fn announce_clearing(&self, rank: u32) {
+        (self.on_cleared)(rank);
+    }
+
+    fn confirm(&self, rank: u32) {
+        self.update(Ranks::One(rank), |rank| rank.live = true);
+    }
+
+    fn suspend(&self, ranks: Ranks) {
+        self.update(ranks, |rank| rank.live = false);
+    }
+
+    fn clear(&self, ranks: Ranks) {
+        self.update(ranks, |rank| rank.cache.apply(Event::Cleared));
+    }
+
+    fn lose_track(&self, ranks: Ranks) {
+        self.update(ranks, |rank| rank.cache.lose_track());
+    }
+
+    fn update(&self, which: Ranks, mut change: impl FnMut(&mut Rank)) {
+        let mut ranks = self.lock();
+        match which {
+            Ranks::All => ranks.values_mut().for_each(change),
+            Ranks::One(rank) if ranks.len() >= MAX_RANKS && !ranks.contains_key(&rank) => {}
+            Ranks::One(rank) => {
+                change(ranks.entry(rank).or_insert_with(|| Rank {
+                    cache: Cache::new(self.budget.clone()),
+                    live: false,
+                }))
+            }
+        }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, BTreeMap<u32, Rank>> {
+        self.ranks.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -18,6 +18,7 @@ mod report;
 mod saved;
 mod scraper;
 mod server;
+pub mod tokenize;
 mod workers;
 
 pub use adapters::served_name_flag;

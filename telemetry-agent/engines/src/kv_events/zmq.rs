@@ -1,0 +1,231 @@
+//! Follows one ZeroMQ publisher, and mends gaps from its replay socket.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::StreamExt;
+use tokio::time::{sleep, timeout};
+use tracing::{debug, info, warn};
+use zeromq::{
+    DealerSocket, Socket, SocketEvent, SocketRecv, SocketSend, SubSocket, ZmqError, ZmqMessage,
+};
+
+use super::sequence::{Sequence, Step};
+use super::{KvIndex, Ranks, msgpack};
+
+const PATIENCE: Duration = Duration::from_secs(5);
+const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
+/// A dropped batch shows only when a later one arrives, so a quiet stream is checked by replay.
+const QUIET: Duration = Duration::from_secs(5);
+/// A replay socket drops batches when its queue is full, and is then asked again for the rest.
+const REPLAY_ROUNDS: usize = 32;
+const END_OF_REPLAY: u64 = u64::MAX;
+
+#[derive(Debug, thiserror::Error)]
+enum Fault {
+    #[error(transparent)]
+    Socket(#[from] ZmqError),
+    #[error("no answer in {PATIENCE:?}")]
+    Silent(#[from] tokio::time::error::Elapsed),
+    #[error("the publisher closed the connection")]
+    Closed,
+    #[error("the publisher has batches that the connection did not bring")]
+    Behind,
+    #[error("the replay was malformed or kept breaking off")]
+    BadReplay,
+}
+
+pub(super) struct Publisher {
+    pub(super) rank: u32,
+    pub(super) address: String,
+    pub(super) replay_address: Option<String>,
+    pub(super) topic: String,
+}
+
+pub(super) async fn follow(index: &KvIndex, publisher: Publisher) {
+    let ranks = Ranks::One(publisher.rank);
+    let mut follower =
+        Follower { index, publisher, ranks, sequence: Sequence::default(), joined: false };
+    let mut reported = false;
+    index.suspend(ranks);
+    loop {
+        let fault = match follower.connect().await {
+            Ok(socket) => {
+                info!(publisher = follower.publisher.address, "following KV events");
+                reported = false;
+                follower.listen(socket).await
+            }
+            Err(fault) => fault,
+        };
+        index.suspend(follower.ranks);
+        if !std::mem::replace(&mut reported, true) {
+            let publisher = &follower.publisher.address;
+            warn!(publisher, %fault, "no KV events; check `kv_events` and that the engine binds that port");
+        }
+        sleep(RECONNECT_PAUSE).await;
+    }
+}
+
+struct Follower<'a> {
+    index: &'a KvIndex,
+    publisher: Publisher,
+    /// The ranks that this publisher speaks for.
+    ranks: Ranks,
+    sequence: Sequence,
+    /// False while reading history from before our time, whose clearings are no news.
+    joined: bool,
+}
+
+impl Follower<'_> {
+    async fn connect(&self) -> Result<SubSocket, Fault> {
+        let mut socket = SubSocket::new();
+        socket.subscribe(&self.publisher.topic).await?;
+        timeout(PATIENCE, socket.connect(&self.publisher.address)).await??;
+        Ok(socket)
+    }
+
+    /// The socket would reconnect by itself, but silently, and that would hide a restart.
+    async fn listen(&mut self, mut socket: SubSocket) -> Fault {
+        let mut changes = socket.monitor();
+        self.resume().await;
+        self.joined = true;
+        let mut behind = false;
+        loop {
+            tokio::select! {
+                biased;
+                Some(change) = changes.next() => if matches!(change, SocketEvent::Disconnected(_)) {
+                    return Fault::Closed;
+                },
+                message = socket.recv() => match message {
+                    Ok(message) => {
+                        behind = false;
+                        self.receive(message).await;
+                    }
+                    Err(error) => return error.into(),
+                },
+                () = sleep(QUIET), if self.publisher.replay_address.is_some() => {
+                    if behind {
+                        return Fault::Behind;
+                    }
+                    let before = self.sequence.last();
+                    self.replay().await;
+                    behind = before != self.sequence.last();
+                }
+            }
+            tokio::task::yield_now().await;
+        }
+    }
+
+    /// Works out what happened while we were not connected.
+    async fn resume(&mut self) {
+        let had_history = self.sequence.last().is_some();
+        match self.replay().await {
+            // A publisher that had sent anything would still have its last batch.
+            Some(0) if had_history => {
+                self.restart();
+                self.replay().await;
+            }
+            Some(_) => {}
+            None if had_history => return self.index.lose_track(self.ranks),
+            None => return self.index.clear(self.ranks),
+        }
+        self.index.confirm(self.publisher.rank);
+    }
+
+    async fn receive(&mut self, message: ZmqMessage) {
+        let frames = message.into_vec();
+        match &frames[..] {
+            // ATOM numbers nothing, and names the rank in the payload.
+            [payload] | [_, payload] => {
+                self.ranks = Ranks::All;
+                self.apply(payload);
+            }
+            frames => match numbered(frames) {
+                Some((number, payload)) => {
+                    if self.sequence.judge(number, payload) == Step::Restart {
+                        self.restart();
+                    }
+                    if self.sequence.judge(number, payload) == Step::Gap {
+                        self.replay().await;
+                    }
+                    self.accept(number, payload);
+                }
+                None => self.index.lose_track(self.ranks),
+            },
+        }
+    }
+
+    /// Applies a batch when nothing more can be done about what came before it.
+    fn accept(&mut self, number: u64, payload: &[u8]) {
+        match self.sequence.judge(number, payload) {
+            Step::Next => {}
+            Step::Repeat => return,
+            Step::Gap | Step::Restart => self.index.lose_track(self.ranks),
+        }
+        self.sequence.advance(number, payload);
+        self.apply(payload);
+    }
+
+    fn apply(&self, payload: &[u8]) {
+        let Some(batch) = msgpack::decode(payload) else {
+            debug!(publisher = self.publisher.address, "a batch of KV events was not understood");
+            return self.index.lose_track(self.ranks);
+        };
+        let rank = batch.rank.filter(|_| self.ranks == Ranks::All).unwrap_or(self.publisher.rank);
+        if self.index.apply(rank, batch.events) && self.joined {
+            self.index.announce_clearing(rank);
+        }
+    }
+
+    fn restart(&mut self) {
+        self.sequence = Sequence::default();
+        self.index.clear(self.ranks);
+        self.index.announce_clearing(self.publisher.rank);
+    }
+
+    /// Catches up. Gives the number of batches that the publisher had, or `None` without a replay.
+    async fn replay(&mut self) -> Option<usize> {
+        let address = self.publisher.replay_address.clone()?;
+        let result = self.replay_from(&address).await;
+        result.inspect_err(|fault| debug!(address, %fault, "KV events were not replayed")).ok()
+    }
+
+    async fn replay_from(&mut self, address: &str) -> Result<usize, Fault> {
+        let mut total = 0;
+        'rounds: for _ in 0..REPLAY_ROUNDS {
+            let mut socket = DealerSocket::new();
+            timeout(PATIENCE, socket.connect(address)).await??;
+            // Asking for our last batch again shows whether it is still the same publisher.
+            let start = self.sequence.last().unwrap_or(0);
+            let mut request = ZmqMessage::from(Bytes::new());
+            request.push_back(start.to_be_bytes().to_vec().into());
+            timeout(PATIENCE, socket.send(request)).await??;
+
+            for position in 0_u64.. {
+                let frames = timeout(PATIENCE, socket.recv()).await??.into_vec();
+                let (number, payload) = numbered(&frames).ok_or(Fault::BadReplay)?;
+                if number == END_OF_REPLAY {
+                    return Ok(total);
+                }
+                total += 1;
+                match self.sequence.judge(number, payload) {
+                    Step::Restart => {
+                        self.restart();
+                        continue 'rounds;
+                    }
+                    // A gap that a fresh request meets straight away is in the buffer itself.
+                    Step::Gap if position > 1 => continue 'rounds,
+                    _ => self.accept(number, payload),
+                }
+                tokio::task::yield_now().await;
+            }
+        }
+        Err(Fault::BadReplay)
+    }
+}
+
+/// Live and replayed messages differ in how they start, but all end with a number and a payload.
+fn numbered(frames: &[Bytes]) -> Option<(u64, &[u8])> {
+    let [.., number, payload] = frames else { return None };
+    Some((u64::from_be_bytes(number[..].try_into().ok()?), payload))
+}
