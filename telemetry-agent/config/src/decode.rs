@@ -100,12 +100,14 @@ impl<'a> Decoder<'a> {
         Some(expand(text, |name| self.surroundings.variable(name)))
     }
 
+    fn unset(&self) -> Option<Fault> {
+        Some(self.place.error(not_set(&self.expanded()?.unset?)).into())
+    }
+
     /// Reads a scalar that is not free text.
     fn scalar<T>(&self, expected: &str, read: impl Fn(&str) -> Option<T>) -> Result<T, Fault> {
-        let Expanded { text, unset } = self.expanded().ok_or_else(|| self.expected(expected))?;
-        if let Some(variable) = unset {
-            return Err(self.place.error(not_set(&variable)).into());
-        }
+        let text = self.expanded().ok_or_else(|| self.expected(expected))?.text;
+        self.unset().map_or(Ok(()), Err)?;
         let wrong = || self.place.error(format!("expected {expected}, found {}", quote(&text)));
         Ok(read(text.trim()).ok_or_else(wrong)?)
     }
@@ -277,7 +279,11 @@ impl<'de> de::SeqAccess<'de> for PartsOfAt<'_> {
         let part = match self.next {
             1 => json!({ "file": file.to_string_lossy(), "line": line, "field": field }),
             2 => json!(self.decoder.expanded().and_then(|expanded| expanded.unset)),
-            _ => return seed.deserialize(self.decoder.clone()).map(Some),
+            _ => {
+                // A value that does not parse for want of a variable is reported as that.
+                let value = seed.deserialize(self.decoder.clone());
+                return value.map(Some).map_err(|fault| self.decoder.unset().unwrap_or(fault));
+            }
         };
         seed.deserialize(part).map(Some).map_err(de::Error::custom)
     }

@@ -22,6 +22,8 @@ mod overlay;
 mod settings;
 mod suggest;
 mod surroundings;
+#[cfg(test)]
+mod tests;
 mod value;
 mod yaml;
 

@@ -138,7 +138,7 @@ impl Backend {
 }
 
 /// Where a backend's replicas come from.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Source {
     /// An IP address, or a host name that stands for one replica per address.
     Host {
@@ -163,7 +163,7 @@ impl fmt::Display for Source {
 }
 
 /// What to watch in Kubernetes.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct KubeDiscovery {
     /// The namespace; `None` for the agent's own.
     pub namespace: Option<String>,
@@ -192,7 +192,7 @@ impl fmt::Display for KubeDiscovery {
 }
 
 /// The Kubernetes objects that list replicas.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum KubeTarget {
     /// The EndpointSlices of a Service.
     Service(String),
