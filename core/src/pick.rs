@@ -200,6 +200,7 @@ impl Router {
                 scope,
                 &facts.marks,
                 bytes,
+                pool,
                 (&self.index, &self.ledger, &self.replicas),
             ),
             tokens_per_byte,

@@ -49,6 +49,17 @@ pub fn cost(inputs: &CostInputs, weights: &Weights) -> f64 {
     queue + prefill + decode + churn + kv_pressure + adapter
 }
 
+/// How much an uncached block counts, 0 to 1, when `sharers` requests in flight hold it and the
+/// pool's replicas have `mean_requests` each.
+///
+/// A prefix that is about half a replica's load has outgrown one replica, so copying it is an
+/// investment. Below that a copy only evicts other prefixes, hence the sharp step.
+pub(crate) fn block_weight(sharers: u32, mean_requests: f64) -> f64 {
+    let heat = 2.0 * f64::from(sharers) / (1.0 + mean_requests);
+    // Unlike `powi`, products round alike on every target.
+    1.0 / (1.0 + heat * heat * heat * heat)
+}
+
 /// Orders candidates by cost, then by their random draw.
 pub(crate) fn order(a: (f64, u32), b: (f64, u32)) -> Ordering {
     a.0.total_cmp(&b.0).then(a.1.cmp(&b.1))

@@ -2,14 +2,17 @@
 
 use crate::index::{Index, Key};
 use crate::ledger::Ledger;
-use crate::mix;
+use crate::pools::PoolView;
 use crate::replicas::{Replicas, Slot};
 use crate::request::Mark;
+use crate::{mix, policy};
 
 /// Marks kept at these distances from a prompt's end, where the next turn is likely to branch.
 const KEPT_FROM_END: [usize; 10] = [0, 1, 2, 3, 4, 6, 8, 12, 16, 24];
 /// Boundaries kept at each end: tools and system text at the start, the last turn at the end.
 const KEPT_BOUNDARIES: usize = 3;
+/// The most replicas that are read to find a pool's mean load.
+const LOAD_SAMPLE: usize = 64;
 
 fn key(scope: u64, mark: &Mark) -> Key {
     Key::mark(mix(scope, mark.hash))
@@ -38,12 +41,20 @@ pub(crate) fn keys_to_remember(scope: u64, marks: &[Mark]) -> Vec<u64> {
     keys
 }
 
+/// The requests in flight on a typical replica. A large pool is sampled.
+fn mean_requests(pool: &PoolView, replicas: &Replicas) -> f64 {
+    let sample = pool.members.iter().step_by(pool.members.len() / LOAD_SAMPLE + 1);
+    let loads = sample.filter_map(|member| replicas.get(member.slot)).map(|state| state.load);
+    let (sum, count) =
+        loads.fold((0.0, 0.0), |(sum, n), load| (sum + f64::from(load.requests), n + 1.0));
+    sum / f64::max(count, 1.0)
+}
+
 /// What is left to compute on a replica, in bytes.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Remainder {
     pub(crate) uncached: f64,
-    /// The same with each block divided by (1 + n)², where n requests in flight hold it: copying a
-    /// hot prefix to one more replica is an investment.
+    /// The same with each block weighted by [`policy::block_weight`].
     pub(crate) discounted: f64,
 }
 
@@ -60,19 +71,24 @@ impl Overlap {
         scope: u64,
         marks: &[Mark],
         prompt_bytes: u32,
+        pool: &PoolView,
         (index, ledger, replicas): (&Index, &Ledger, &Replicas),
     ) -> Self {
         let mut overlap =
             Self { depths: Vec::new(), remainders: Vec::new(), cold: Remainder::default() };
         let (mut end, mut discount) = (prompt_bytes, 1.0_f64);
+        let mut mean_load = None;
         for mark in marks.iter().rev() {
             let key = key(scope, mark);
             let Some(holders) = index.holders(key, replicas) else { continue };
             overlap.add_span(end.saturating_sub(mark.offset), discount);
             end = end.min(mark.offset);
             // A request that holds this mark holds all that comes before it.
-            let sharers = 1.0 + f64::from(ledger.sharers(key.0));
-            discount = discount.min(1.0 / (sharers * sharers));
+            let sharers = ledger.sharers(key.0);
+            if sharers > 0 {
+                let mean_load = *mean_load.get_or_insert_with(|| mean_requests(pool, replicas));
+                discount = discount.min(policy::block_weight(sharers, mean_load));
+            }
 
             overlap.remainders.push(overlap.cold);
             overlap.depths.resize(replicas.len(), 0);
