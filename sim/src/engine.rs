@@ -290,6 +290,20 @@ impl Engine {
         self.cache.held() as f64 / self.cache.capacity().max(1) as f64
     }
 
+    /// How many leading blocks of a prompt are in the first tier now.
+    pub(crate) fn cached_blocks(&self, blocks: &[u64]) -> usize {
+        self.cache.resident(blocks)
+    }
+
+    /// Prompt tokens that no step has been given yet, less those that are cached.
+    pub(crate) fn backlog_tokens(&self) -> u64 {
+        let waiting = self.waiting.iter().map(|job| {
+            job.prompt_tokens - self.cached_blocks(&job.blocks) as u32 * self.costs.block_tokens
+        });
+        let running = self.running.iter().map(|run| run.job.prompt_tokens - run.prefilled);
+        waiting.chain(running).map(u64::from).sum()
+    }
+
     /// Totals since the start.
     pub fn counters(&self) -> Counters {
         self.counters

@@ -1,4 +1,16 @@
 //! Simulated replicas, workloads and the virtual-time fleet.
 
+pub mod drive;
 pub mod engine;
+pub mod fleet;
+mod lru;
+pub mod plot;
 pub mod replica;
+pub mod summary;
+pub mod sweep;
+pub mod workload;
+
+/// The word that selects `value` on a command line.
+fn value_name(value: &impl clap::ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+}

@@ -1,9 +1,10 @@
 //! The engine's KV blocks: those that running requests hold, and an LRU of the rest.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
 use hashbrown::HashMap;
+
+use crate::lru::Lru;
 
 /// Where a block is kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,43 +44,6 @@ pub(super) struct Hit {
     pub(super) restored: usize,
 }
 
-/// A set of hashes in order of last use.
-#[derive(Default)]
-struct Lru {
-    stamps: HashMap<u64, u64>,
-    order: BTreeMap<u64, u64>,
-    clock: u64,
-}
-
-impl Lru {
-    /// Makes `hash` the newest. Returns whether it was absent.
-    fn touch(&mut self, hash: u64) -> bool {
-        let absent = !self.remove(hash);
-        self.clock += 1;
-        self.stamps.insert(hash, self.clock);
-        self.order.insert(self.clock, hash);
-        absent
-    }
-
-    fn remove(&mut self, hash: u64) -> bool {
-        self.stamps.remove(&hash).and_then(|stamp| self.order.remove(&stamp)).is_some()
-    }
-
-    fn pop_oldest(&mut self) -> Option<u64> {
-        let (_, hash) = self.order.pop_first()?;
-        self.stamps.remove(&hash);
-        Some(hash)
-    }
-
-    fn contains(&self, hash: u64) -> bool {
-        self.stamps.contains_key(&hash)
-    }
-
-    fn len(&self) -> u64 {
-        self.stamps.len() as u64
-    }
-}
-
 #[derive(Default)]
 pub(super) struct Cache {
     capacity: u64,
@@ -107,14 +71,19 @@ impl Cache {
         self.pinned.len() as u64 + self.reserved
     }
 
+    /// How many leading blocks are in the first tier. Eviction takes tails first, so those form a
+    /// prefix.
+    pub(super) fn resident(&self, blocks: &[u64]) -> usize {
+        blocks.partition_point(|hash| self.pinned.contains_key(hash) || self.idle.contains(*hash))
+    }
+
     /// Pins the cached prefix of `blocks` and reserves the rest of `needed`, if there is room.
     pub(super) fn acquire(&mut self, job: u64, blocks: &[u64], needed: u64) -> Option<Hit> {
         let shared = blocks.iter().take_while(|hash| self.pinned.contains_key(*hash)).count();
         if self.held() + needed - shared as u64 > self.capacity {
             return None;
         }
-        let resident = |hash: &&u64| self.pinned.contains_key(*hash) || self.idle.contains(**hash);
-        let found = blocks.iter().take_while(resident).count();
+        let found = self.resident(blocks);
         let restored =
             blocks[found..].iter().take_while(|hash| self.second.contains(**hash)).count();
         self.reserved += needed;

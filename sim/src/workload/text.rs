@@ -1,0 +1,91 @@
+//! Turns passages into text and request bodies.
+
+use std::io::Write;
+use std::sync::LazyLock;
+
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{MODEL, Passage, Request, Speaker};
+
+/// The bytes of text that stand for one token.
+pub const BYTES_PER_TOKEN: usize = 4;
+
+/// Made-up words, none of which needs escaping in JSON.
+static FILLER: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let mut rng = fastrand::Rng::with_seed(0);
+    (0..1 << 16).map(|_| if rng.u8(..6) == 0 { b' ' } else { rng.u8(b'a'..=b'z') }).collect()
+});
+
+/// The API in which a request is written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Form {
+    /// A list of messages.
+    Chat,
+    /// One string.
+    Completion,
+}
+
+impl Form {
+    /// The path that takes it.
+    pub fn path(self) -> &'static str {
+        match self {
+            Self::Chat => "/v1/chat/completions",
+            Self::Completion => "/v1/completions",
+        }
+    }
+}
+
+impl Passage {
+    /// It opens with its id, so that two passages differ from their first bytes.
+    fn write(&self, out: &mut Vec<u8>) {
+        let end = out.len() + self.tokens as usize * BYTES_PER_TOKEN;
+        let scrambled = xxh3_64(&self.id.to_le_bytes());
+        // Writing to a vector cannot fail.
+        let _ = write!(out, "{scrambled:016x} ");
+        let mut from = scrambled as usize % FILLER.len();
+        while out.len() < end {
+            let to = FILLER.len().min(from + end - out.len());
+            out.extend_from_slice(&FILLER[from..to]);
+            from = 0;
+        }
+        out.truncate(end);
+    }
+}
+
+impl Request {
+    /// The whole prompt as one text.
+    pub fn text(&self) -> Vec<u8> {
+        let mut text = Vec::with_capacity(self.prompt_tokens() as usize * BYTES_PER_TOKEN);
+        self.prompt.iter().for_each(|passage| passage.write(&mut text));
+        text
+    }
+
+    /// A JSON body that asks for a streamed reply with usage.
+    pub fn body(&self, form: Form) -> Vec<u8> {
+        let mut body = format!(
+            r#"{{"model":"{MODEL}","max_tokens":{},"stream":true,"stream_options":{{"include_usage":true}},"#,
+            self.output_tokens
+        )
+        .into_bytes();
+        if form == Form::Completion {
+            body.extend_from_slice(br#""prompt":""#);
+            body.append(&mut self.text());
+            body.extend_from_slice(br#""}"#);
+            return body;
+        }
+        body.extend_from_slice(br#""messages":["#);
+        for (at, message) in self.prompt.chunk_by(|a, b| a.speaker == b.speaker).enumerate() {
+            let role = match message[0].speaker {
+                Speaker::System => "system",
+                Speaker::User => "user",
+                Speaker::Assistant => "assistant",
+            };
+            let comma = if at == 0 { "" } else { "," };
+            let _ = write!(body, r#"{comma}{{"role":"{role}","content":""#);
+            message.iter().for_each(|passage| passage.write(&mut body));
+            body.extend_from_slice(br#""}"#);
+        }
+        body.extend_from_slice(b"]}");
+        body
+    }
+}
