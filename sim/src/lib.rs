@@ -11,6 +11,6 @@ pub mod sweep;
 pub mod workload;
 
 /// The word that selects `value` on a command line.
-fn value_name(value: &impl clap::ValueEnum) -> String {
+pub fn value_name(value: &impl clap::ValueEnum) -> String {
     value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
 }

@@ -1,0 +1,107 @@
+//! Writes the results, and judges them against the project's targets.
+
+use warmroute_sim::engine::Costs;
+use warmroute_sim::summary::{Summary, table, time_text};
+use warmroute_sim::workload::Pattern;
+
+use crate::case::Case;
+use crate::routers::Router;
+
+const SPRAYED_TARGET: f64 = 1.15;
+
+/// A figure's name, and how to read it.
+type Measure = (&'static str, fn(&Summary) -> f64);
+const TTFT: Measure = ("Mean TTFT", |summary| summary.ttft_mean_seconds);
+const P99: Measure = ("p99 TTFT", |summary| summary.ttft_p99_seconds);
+const E2E: Measure = ("Mean E2E", |summary| summary.e2e_mean_seconds);
+
+/// A heading and a table of what each router gave.
+pub(crate) fn results(case: &Case, results: &[(Router, Summary)]) -> String {
+    let Case { workload, rate, speedup, .. } = case;
+    let costs = Costs::default();
+    let row = |(router, summary): &(Router, Summary)| {
+        [&[router.to_string()], &summary.cells()[..]].concat()
+    };
+    format!(
+        "### {}\n\n{} requests at {rate:.1} a second (load {:.2}) on {} simulated replicas, sped up \
+         {speedup:.1}x. No-queue TTFT {}.\n\n{}\n",
+        workload.name,
+        workload.requests.len(),
+        rate / workload.capacity(&costs),
+        workload.speeds.len(),
+        time_text(workload.no_queue_ttft(&costs)),
+        table(&[&["Router"], &Summary::COLUMNS[..]].concat(), 1, results.iter().map(row).collect()),
+    )
+}
+
+/// One row of [`targets`] for each target that these results can test.
+pub(crate) fn verdicts(case: &Case, results: &[(Router, Summary)]) -> Vec<Vec<String>> {
+    let find = |wanted| results.iter().find(|(router, _)| *router == wanted);
+    let best = |(_, of): Measure| {
+        let rivals = results.iter().filter(|(router, run)| router.is_rival() && run.served > 0);
+        rivals.min_by(|a, b| of(&a.1).total_cmp(&of(&b.1)))
+    };
+    let judge = |ours, (measure, of): Measure, against: Option<&(Router, Summary)>, most: f64| {
+        let ((router, ours), (other, theirs)) = (find(ours)?, against?);
+        let ratio = of(ours) / of(theirs);
+        let met = ratio <= most && ours.failed == 0;
+        Some(vec![
+            case.workload.name.clone(),
+            measure.to_owned(),
+            format!("{router} / {other}"),
+            format!("{ratio:.2}x"),
+            format!("{most:.2}x"),
+            if met { "met" } else { "MISSED" }.to_owned(),
+        ])
+    };
+    // Each is a measure, the measure by which the rival is chosen, and the highest ratio allowed.
+    let goals: &[(Measure, Measure, f64)] = match case.pattern {
+        None if case.workload.name == "mooncake" => {
+            &[(TTFT, TTFT, 0.7), (P99, TTFT, 1.0), (E2E, TTFT, 1.0)]
+        }
+        None | Some(Pattern::HotPrompt | Pattern::NoReuse | Pattern::DecodeHeavy) => {
+            &[(TTFT, TTFT, 1.05), (E2E, E2E, 1.05)]
+        }
+        Some(Pattern::Agents) => &[(TTFT, TTFT, 0.95)],
+        Some(_) => &[(TTFT, TTFT, 0.8)],
+    };
+    let rivals = goals.iter().map(|&(of, by, most)| judge(Router::Warmroute, of, best(by), most));
+    let sprayed = judge(Router::WarmrouteX4, TTFT, find(Router::Warmroute), SPRAYED_TARGET);
+    rivals.chain([sprayed]).flatten().collect()
+}
+
+pub(crate) fn targets(verdicts: Vec<Vec<String>>) -> String {
+    let headings = ["Workload", "Measure", "Routers", "Ratio", "At most", "Target"];
+    format!("### Targets\n\n{}", table(&headings, 3, verdicts))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn warmroute_is_judged_against_the_best_rival_on_each_measure() {
+        let run = |ttft_mean_seconds, e2e_mean_seconds| Summary {
+            served: 1,
+            ttft_mean_seconds,
+            e2e_mean_seconds,
+            ..Summary::default()
+        };
+        let results = [
+            (Router::Warmroute, run(1.0, 11.0)),
+            (Router::WarmrouteX4, run(1.2, 1.0)),
+            (Router::LeastRequest, run(4.0, 10.0)),
+            (Router::Smg, run(2.0, 20.0)),
+            (Router::VllmRouter, Summary { failed: 1, ..Summary::default() }),
+        ];
+        let rows = verdicts(&Case::generated(Pattern::NoReuse, 1.0), &results);
+        assert_eq!(
+            rows.iter().map(|row| row[1..].join(", ")).collect::<Vec<_>>(),
+            [
+                "Mean TTFT, warmroute / smg, 0.50x, 1.05x, met",
+                "Mean E2E, warmroute / least-request, 1.10x, 1.05x, MISSED",
+                "Mean TTFT, warmroute-x4 / warmroute, 1.20x, 1.15x, MISSED",
+            ]
+        );
+    }
+}

@@ -1,0 +1,174 @@
+//! Starts each router with its default policy, on loopback, and waits until it knows the fleet.
+
+use std::fmt;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::time::Duration;
+
+use anyhow::Context;
+use serde_json::{Value, json};
+use warmroute_core::headers::FRESHNESS;
+use warmroute_envoy::plain;
+use warmroute_sim::drive::client;
+use warmroute_sim::replica::Replica;
+use warmroute_sim::workload::{Form, MODEL};
+
+use crate::process::Process;
+
+const WORKERS: usize = 2;
+const SPRAYED_GATEWAYS: usize = 4;
+const PATIENCE: Duration = Duration::from_secs(10);
+/// smg's periods, with their defaults in seconds. They shrink with the speed-up; warmroute's stay.
+const SMG_PERIODS: [(&str, f64); 2] =
+    [("--load-monitor-interval", 10.0), ("--worker-warmup-secs", 60.0)];
+
+#[derive(clap::Args)]
+pub(crate) struct Programs {
+    /// The warmroute binary
+    #[arg(long, value_name = "FILE")]
+    warmroute: PathBuf,
+    /// The folder with a virtual environment for each rival, named after it
+    #[arg(long, value_name = "DIR")]
+    rivals: PathBuf,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub(crate) enum Router {
+    Warmroute,
+    /// Four gateways that share an agent, with each request sent to one at random
+    WarmrouteX4,
+    LeastRequest,
+    Smg,
+    SglangRouter,
+    VllmRouter,
+}
+
+impl fmt::Display for Router {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&warmroute_sim::value_name(self))
+    }
+}
+
+/// A router that is serving. Dropping it stops it.
+#[derive(Default)]
+pub(crate) struct Running {
+    pub(crate) gateways: Vec<SocketAddr>,
+    processes: Vec<Process>,
+    _envoy: Option<plain::Envoy>,
+}
+
+impl Router {
+    pub(crate) fn is_rival(self) -> bool {
+        !matches!(self, Self::Warmroute | Self::WarmrouteX4)
+    }
+
+    pub(crate) async fn start(
+        self,
+        programs: &Programs,
+        fleet: &[Replica],
+        speedup: f64,
+    ) -> anyhow::Result<Running> {
+        let installed = |program| {
+            Command::new(programs.rivals.join(self.to_string()).join("bin").join(program))
+        };
+        let running = match self {
+            Self::Warmroute => warmroute(programs, fleet, 1).await?,
+            Self::WarmrouteX4 => warmroute(programs, fleet, SPRAYED_GATEWAYS).await?,
+            Self::LeastRequest => least_request(fleet).await?,
+            Self::Smg => {
+                let mut command = installed("smg");
+                command.arg("launch");
+                for (flag, seconds) in SMG_PERIODS {
+                    command.arg(flag).arg((seconds / speedup).round().max(1.0).to_string());
+                }
+                rival(&mut command, fleet).await?
+            }
+            Self::SglangRouter => {
+                rival(installed("python").args(["-m", "sglang_router.launch_router"]), fleet)
+                    .await?
+            }
+            Self::VllmRouter => rival(&mut installed("vllm-router"), fleet).await?,
+        };
+        Ok(running)
+    }
+}
+
+async fn warmroute(
+    programs: &Programs,
+    fleet: &[Replica],
+    count: usize,
+) -> anyhow::Result<Running> {
+    let client = client(PATIENCE)?;
+    let mut running = Running::default();
+    for _ in 0..count {
+        let mut command = Command::new(&programs.warmroute);
+        command.args(["up", "--listen", "127.0.0.1:0", "--drain-timeout", "0s"]);
+        command.arg("--workers").arg(WORKERS.to_string());
+        match running.processes.first() {
+            Some(first) => command.arg("--agent").arg(listener(first, "agent")?.to_string()),
+            None => command
+                .args(["--admin", "127.0.0.1:0", "--backend"])
+                .args(fleet.iter().map(Replica::url)),
+        };
+        let mut process = Process::spawn(&mut command)?;
+        process.until(async |up| up.log().lines().any(|line| line == "ready")).await?;
+        let gateway = listener(&process, "listen")?;
+        // This prompt is shorter than a block, so the replicas stay cold.
+        let probe = json!({ "model": MODEL, "prompt": "ready?", "max_tokens": 1 });
+        let url = format!("http://{gateway}{}", Form::Completion.path());
+        let fresh = async |_: &Process| {
+            let reply = client.post(&url).json(&probe).send().await;
+            reply.is_ok_and(|reply| reply.headers().get(FRESHNESS).is_some_and(|it| it == "fresh"))
+        };
+        process.until(fresh).await?;
+        running.gateways.push(gateway);
+        running.processes.push(process);
+    }
+    Ok(running)
+}
+
+/// The address that `warmroute up` printed under `name`.
+fn listener(up: &Process, name: &str) -> anyhow::Result<SocketAddr> {
+    let address = |line: &str| line.strip_prefix(name)?.strip_prefix(": http://")?.parse().ok();
+    up.log().lines().find_map(address).with_context(|| format!("it printed no {name} address"))
+}
+
+async fn least_request(fleet: &[Replica]) -> anyhow::Result<Running> {
+    let replicas: Vec<_> = fleet.iter().map(Replica::addr).collect();
+    let listen = (Ipv4Addr::LOCALHOST, 0).into();
+    let envoy = plain::start(listen, &replicas, NonZeroUsize::new(WORKERS)).await?;
+    Ok(Running { gateways: vec![envoy.traffic_address()], _envoy: Some(envoy), processes: vec![] })
+}
+
+/// The three rivals share a command line. Two of them listen on every interface unless told.
+async fn rival(command: &mut Command, fleet: &[Replica]) -> anyhow::Result<Running> {
+    let gateway = free_address()?;
+    command
+        .env("HF_HUB_OFFLINE", "1")
+        .args(["--host", "127.0.0.1", "--prometheus-host", "127.0.0.1", "--policy", "cache_aware"])
+        .args(["--port", &gateway.port().to_string()])
+        .args(["--prometheus-port", &free_address()?.port().to_string()])
+        .args(["--worker-startup-check-interval", "1", "--log-level", "error", "--worker-urls"])
+        .args(fleet.iter().map(Replica::url));
+    let mut process = Process::spawn(command)?;
+    let client = client(PATIENCE)?;
+    let healthy_workers = async || {
+        let reply = client.get(format!("http://{gateway}/workers")).send().await.ok()?;
+        let list: Value = reply.json().await.ok()?;
+        Some(list["workers"].as_array()?.iter().filter(|it| it["is_healthy"] == true).count())
+    };
+    process.until(async |_| healthy_workers().await == Some(fleet.len())).await?;
+    Ok(Running { gateways: vec![gateway], processes: vec![process], _envoy: None })
+}
+
+/// The rivals cannot report a port that they chose. These lie below the range that the kernel
+/// hands out, so nothing else here takes one before the rival binds it.
+fn free_address() -> anyhow::Result<SocketAddr> {
+    static NEXT_PORT: AtomicU16 = AtomicU16::new(18_400);
+    let mut attempts = (0..1_000).map(|_| NEXT_PORT.fetch_add(1, Ordering::Relaxed));
+    let bind = |port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).ok()?.local_addr().ok();
+    attempts.find_map(bind).context("found no free port")
+}
