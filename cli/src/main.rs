@@ -25,6 +25,7 @@ async fn main() -> ExitCode {
     let cli = Cli::parse();
     cli.logging.init();
     // An error here means that a provider is installed already.
+    #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds anywhere")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     match cli.command.run().await {
         Ok(()) => ExitCode::SUCCESS,

@@ -183,6 +183,7 @@ impl Worker {
                 Entry { kind: Kind::Remote, at: now, payload }.write(&mut self.entries);
             }
         }
+        let observed = message.observations.is_some();
         if let Some(message) = message.observations {
             let observations = Snapshot { received_at, config, message };
             if observations.store(snapshot::OBSERVATIONS) {
@@ -191,6 +192,9 @@ impl Worker {
             self.router.observe(&Vec::<Signals>::from(observations.message), now);
         }
         self.append_entries();
+        if observed {
+            self.stats.observations.add(1);
+        }
         for shard in message.index {
             let (known, payload) = (self.router.index_len(), &shard.encode_to_vec());
             self.router.import_shard(&shard.into(), now);
