@@ -4,10 +4,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use futures::FutureExt;
-use futures::future::BoxFuture;
 use serde::Deserialize;
 use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
 use warmroute_config::EngineKind;
 
 use super::{Unread, excess, label_values, own_metrics};
@@ -35,7 +34,7 @@ const NO_STATS: &str = "no load: the engine is idle, another reader drains /metr
 const NO_GAUGES: &str = "no load gauges: they need `enable_iter_perf_stats: true`, a recent \
     release and one finished request";
 
-type Fetch = BoxFuture<'static, Result<Option<Reply>, ScrapeError>>;
+type Fetch = AbortOnDropHandle<Result<Option<Reply>, ScrapeError>>;
 
 #[derive(Default)]
 pub(crate) struct TensorRtLlm {
@@ -90,7 +89,10 @@ impl TensorRtLlm {
         }
         let (asked_at, fetch) = self.pending.get_or_insert_with(|| {
             let http = http.with_timeout(http.timeout.max(IDLE_REPLY));
-            (Instant::now(), async move { http.metrics().await }.boxed())
+            (
+                Instant::now(),
+                AbortOnDropHandle::new(tokio::spawn(async move { http.metrics().await })),
+            )
         });
         let outcome = if self.idle {
             let Ok(outcome) = tokio::time::timeout(IDLE_GLANCE, fetch).await else {
@@ -102,7 +104,7 @@ impl TensorRtLlm {
         };
         let waited = asked_at.elapsed() > IDLE_REPLY / 2;
         (self.pending, self.idle) = (None, false);
-        let Some(reply) = outcome? else { return Ok(self.without_load()) };
+        let Some(reply) = outcome.unwrap_or(Ok(None))? else { return Ok(self.without_load()) };
         if !reply.is_json() {
             own_metrics(Some(&reply), EngineKind::TensorRtLlm)?;
             return Ok(self.without_load());
