@@ -1,1 +1,50 @@
-//! The telemetry agent: scraping, the hub, admin, probe and picker.
+//! The telemetry agent. It finds and scrapes replicas, passes state between gateways, and serves
+//! the admin page, the routing probe and the Endpoint Picker from the merged view.
+
+mod admin;
+mod config_watch;
+mod decisions;
+mod discovery;
+mod dns;
+mod error;
+mod fleet;
+mod hub;
+mod listener;
+mod member;
+mod membership;
+mod picker;
+mod probe;
+mod problems;
+mod profile;
+mod remote;
+mod scrape;
+mod start;
+mod state;
+
+#[allow(unreachable_pub, reason = "generated")]
+mod service {
+    tonic::include_proto!("warmroute.v1");
+}
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+pub use config_watch::watch_config;
+pub use error::Error;
+pub use fleet::resolve_fleet;
+pub use listener::Listener;
+pub use remote::watch_fleet;
+pub use start::{Addresses, DEFAULT_ADMIN, DEFAULT_LISTEN, Options, Running, start};
+
+/// The agent's state is soft and heals itself, so one task's panic must not stop the rest.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(crate) fn millis(duration: Duration) -> u64 {
+    duration.as_millis().try_into().unwrap_or(u64::MAX)
+}
+
+pub(crate) fn unix_ms() -> u64 {
+    millis(std::time::UNIX_EPOCH.elapsed().unwrap_or_default())
+}

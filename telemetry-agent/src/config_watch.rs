@@ -1,0 +1,121 @@
+//! Applies edits to the config files. It polls, which also sees the renames and symlink swaps of
+//! editors and ConfigMaps.
+
+use std::collections::HashSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+use warmroute_config::{Config, Skipped};
+
+use crate::error::{Error, with_causes};
+use crate::problems::{Problems, Reporter};
+
+const POLL: Duration = Duration::from_millis(200);
+/// A failed load is tried again after this many polls: the missing piece may be a file that no
+/// good config has named yet.
+const POLLS_PER_RETRY: u32 = 5;
+
+/// Follows `file`, from which `current` was loaded. A bad edit is logged and changes nothing.
+pub fn watch_config(
+    file: PathBuf,
+    current: Config,
+    cancel: CancellationToken,
+) -> watch::Receiver<Arc<Config>> {
+    let (sender, receiver) = watch::channel(Arc::new(current));
+    let follow = follow(file, sender, Problems::default().reporter(), |_| Ok(()));
+    tokio::spawn(cancel.run_until_cancelled_owned(follow));
+    receiver
+}
+
+/// Publishes each edit that loads and that `accept` allows.
+pub(crate) async fn follow(
+    file: PathBuf,
+    config: watch::Sender<Arc<Config>>,
+    reporter: Reporter,
+    accept: impl Fn(&Config) -> Result<(), Error>,
+) {
+    let mut previous = None;
+    let mut loaded = None;
+    let mut polls_until_retry = None;
+    loop {
+        tokio::time::sleep(POLL).await;
+        let current = config.borrow().clone();
+        let contents = fingerprint(&file, &current.sources).await;
+        // A half-written file can be a valid config with replicas missing, so let it rest first.
+        if previous.replace(contents) != Some(contents) {
+            continue;
+        }
+        polls_until_retry = polls_until_retry.map(|polls: u32| polls.saturating_sub(1));
+        if loaded == Some(contents) && polls_until_retry != Some(0) {
+            continue;
+        }
+        let edit = load(file.clone(), &current).await;
+        if fingerprint(&file, &current.sources).await != contents {
+            continue;
+        }
+        loaded = Some(contents);
+        let allowed = |edit| accept(&edit).map(|()| edit).map_err(|error| with_causes(&error));
+        match edit.and_then(allowed) {
+            Ok(edit) => {
+                polls_until_retry = None;
+                publish(&config, edit, reporter.clear());
+            }
+            Err(why) => {
+                polls_until_retry = Some(POLLS_PER_RETRY);
+                reporter
+                    .set([format!("the edit is ignored and the last good config stays: {why}")]);
+            }
+        }
+    }
+}
+
+fn publish(config: &watch::Sender<Arc<Config>>, edit: Config, was_broken: bool) {
+    let current = config.borrow().clone();
+    if *current != edit {
+        log_notes(&edit, &current);
+        tracing::info!(models = edit.models.len(), "config reloaded");
+        config.send_replace(Arc::new(edit));
+    } else if was_broken {
+        tracing::info!("the config loads again");
+    }
+}
+
+/// Logs the warnings and skipped refs that `config` has and `before` had not.
+pub(crate) fn log_notes(config: &Config, before: &Config) {
+    let known: HashSet<String> = notes(before).collect();
+    for note in notes(config).filter(|note| !known.contains(note)) {
+        tracing::warn!("{note}");
+    }
+}
+
+fn notes(config: &Config) -> impl Iterator<Item = String> {
+    let skipped = config.models.iter().flat_map(|model| {
+        let note = |Skipped { name, why }: &Skipped| {
+            format!("model {:?} skips {name:?}: {why}", model.name)
+        };
+        model.skipped.iter().map(note)
+    });
+    config.warnings.iter().cloned().chain(skipped)
+}
+
+/// A config that had backends must keep some. One that holds only settings need not gain any.
+async fn load(file: PathBuf, current: &Config) -> Result<Config, String> {
+    let has_backends = current.models.iter().any(|model| !model.backends.is_empty());
+    let load = if has_backends { warmroute_config::load } else { warmroute_config::load_partial };
+    let loading = tokio::task::spawn_blocking(move || load(&file));
+    let loaded = loading.await.map_err(|error| error.to_string())?;
+    loaded.map_err(|error| with_causes(&error))
+}
+
+async fn fingerprint(file: &Path, sources: &[PathBuf]) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    let others = sources.iter().map(PathBuf::as_path).filter(|source| *source != file);
+    for path in [file].into_iter().chain(others).collect::<Vec<_>>() {
+        tokio::fs::read(path).await.ok().hash(&mut hasher);
+    }
+    hasher.finish()
+}

@@ -1,0 +1,140 @@
+//! Follows the addresses behind each backend's source.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::sync::Notify;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+use warmroute_config::{KubeDiscovery, Source};
+use warmroute_kube::Cluster;
+
+use crate::error::with_causes;
+use crate::problems::Reporter;
+use crate::state::State;
+use crate::{dns, lock};
+
+/// A source that has never answered is tried this often, whatever the period.
+const FIRST_RETRY: Duration = Duration::from_secs(1);
+
+/// How long a source that neither answers nor fails may keep the rest of the fleet waiting: when
+/// the agent starts, and when an edit adds it.
+const WAIT_AT_START: Duration = Duration::from_secs(10);
+const WAIT_AFTER_EDIT: Duration = Duration::from_secs(2);
+
+/// A replica's address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Found {
+    pub(crate) addr: SocketAddr,
+    /// It is shutting down, and should get nothing new.
+    pub(crate) draining: bool,
+}
+
+impl Found {
+    pub(crate) fn serving(addr: SocketAddr) -> Self {
+        Self { addr, draining: false }
+    }
+}
+
+/// Follows one source until it is dropped.
+pub(crate) struct Discovery {
+    latest: Arc<Latest>,
+    deadline: Instant,
+    _task: Option<AbortOnDropHandle<()>>,
+}
+
+struct Latest {
+    found: Mutex<Option<Arc<[Found]>>>,
+    changed: Arc<Notify>,
+}
+
+impl Latest {
+    fn set(&self, found: impl IntoIterator<Item = Found>) {
+        let found: Option<Arc<[Found]>> = Some(found.into_iter().collect());
+        if std::mem::replace(&mut *lock(&self.found), found.clone()) != found {
+            self.changed.notify_one();
+        }
+    }
+}
+
+impl Discovery {
+    pub(crate) fn start(source: &Source, state: &Arc<State>) -> Self {
+        let changed = state.fleet_changed.clone();
+        let latest = Arc::new(Latest { found: Mutex::default(), changed });
+        let task = match source.clone() {
+            Source::Host { host, port } => match dns::literal(&host, port) {
+                Some(addr) => {
+                    *lock(&latest.found) = Some([Found::serving(addr)].into());
+                    None
+                }
+                None => Some(tokio::spawn(follow_name(host, port, state.clone(), latest.clone()))),
+            },
+            Source::Kubernetes(target) => {
+                Some(tokio::spawn(follow_kubernetes(target, state.reporter(), latest.clone())))
+            }
+        };
+        let wait = if state.is_ready() { WAIT_AFTER_EDIT } else { WAIT_AT_START };
+        Self { latest, deadline: Instant::now() + wait, _task: task.map(AbortOnDropHandle::new) }
+    }
+
+    /// When to stop waiting for its first answer, while that is still worth waiting for.
+    pub(crate) fn awaited_until(&self) -> Option<Instant> {
+        (self.found().is_none() && Instant::now() < self.deadline).then_some(self.deadline)
+    }
+
+    /// The last known addresses; `None` until the source has answered or failed once.
+    pub(crate) fn found(&self) -> Option<Arc<[Found]>> {
+        lock(&self.latest.found).clone()
+    }
+}
+
+async fn follow_name(host: String, port: u16, state: Arc<State>, latest: Arc<Latest>) {
+    let reporter = state.reporter();
+    let mut addresses = Vec::new();
+    loop {
+        match dns::resolve(&host, port, &addresses).await {
+            Ok(answer) => {
+                addresses = answer;
+                if reporter.clear() {
+                    tracing::info!(host, "the name resolves now");
+                }
+            }
+            Err(error) => {
+                let kept = if addresses.is_empty() { "" } else { "; its last addresses stay" };
+                reporter.set([format!("cannot resolve {host:?}: {error}{kept}")]);
+            }
+        }
+        latest.set(addresses.iter().copied().map(Found::serving));
+        let period = state.config().resolve_period;
+        let wait = if addresses.is_empty() { period.min(FIRST_RETRY) } else { period };
+        tokio::time::sleep(wait).await;
+    }
+}
+
+async fn follow_kubernetes(target: KubeDiscovery, reporter: Reporter, latest: Arc<Latest>) {
+    let cluster = loop {
+        match Cluster::connect().await {
+            Ok(cluster) => break cluster,
+            Err(error) => reporter.set([with_causes(&error)]),
+        }
+        latest.set([]);
+        tokio::time::sleep(FIRST_RETRY).await;
+    };
+    reporter.clear();
+    let cancel = CancellationToken::new();
+    let _stop_watching = cancel.clone().drop_guard();
+    let mut endpoints = cluster.watch(target, cancel);
+    loop {
+        if let Some(endpoints) = &*endpoints.borrow_and_update() {
+            latest.set(endpoints.iter().map(|endpoint| Found {
+                addr: dns::canonical(endpoint.addr),
+                draining: endpoint.draining,
+            }));
+        }
+        if endpoints.changed().await.is_err() {
+            return;
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! Why an agent cannot start.
+
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use crate::Listener;
+
+/// Why an agent cannot start, or cannot take an edit to its security settings.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Another process has the port.
+    #[error(
+        "{address} is in use: stop the process that has it, or give --{listener} another \
+         address (port 0 takes any free port)"
+    )]
+    PortInUse {
+        /// The listener that wanted it.
+        listener: Listener,
+        /// Its address.
+        address: SocketAddr,
+    },
+    /// The address cannot be bound for another reason.
+    #[error("cannot listen on {address}: give --{listener} an address of this host")]
+    Bind {
+        /// The listener that wanted it.
+        listener: Listener,
+        /// Its address.
+        address: SocketAddr,
+        /// The system's reason.
+        source: io::Error,
+    },
+    /// A listener would be open to the network.
+    #[error(
+        "--{listener} {address} is reachable from other hosts and asks for no credentials: set a \
+         token or a client CA under `warmroute.agent`, or pass --allow-unauthenticated {listener}"
+    )]
+    Unprotected {
+        /// The listener.
+        listener: Listener,
+        /// Its address.
+        address: SocketAddr,
+    },
+    /// A certificate or key file cannot be used.
+    #[error("cannot use {}: {why}", path.display())]
+    Pem {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        why: String,
+    },
+    /// The decisions file cannot be opened.
+    #[error("cannot open the decisions file {}", path.display())]
+    Decisions {
+        /// The file.
+        path: PathBuf,
+        /// The system's reason.
+        source: io::Error,
+    },
+    /// A Lease was asked for, and Kubernetes is out of reach.
+    #[error(transparent)]
+    Kubernetes(#[from] warmroute_kube::Error),
+    /// An agent cannot be dialled as configured.
+    #[error("cannot use the agent at {address:?}: {why}")]
+    Agent {
+        /// The address given.
+        address: String,
+        /// What is wrong.
+        why: String,
+    },
+}
+
+/// An error and its causes on one line.
+pub(crate) fn with_causes(error: &dyn std::error::Error) -> String {
+    let mut text = error.to_string();
+    for cause in std::iter::successors(error.source(), |cause| cause.source()) {
+        let cause = cause.to_string();
+        if !text.contains(&cause) {
+            text = format!("{text}: {cause}");
+        }
+    }
+    text
+}

@@ -1,0 +1,146 @@
+//! Makes many gateways act as one: each hears the fleet, its signals and the others' changes.
+//! Nothing here waits for a gateway. Each has a bounded backlog, and the latest of everything else.
+
+mod backlog;
+mod feed;
+mod session;
+
+use std::collections::HashSet;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use tokio::sync::watch;
+use warmroute_core::change::Change;
+use warmroute_core::observation::Signals;
+use warmroute_core::router::Router;
+
+use self::backlog::Backlog;
+pub(crate) use self::session::routes;
+use crate::lock;
+use crate::state::State;
+
+const MAX_STREAMS: usize = 1024;
+const ROUTER_TICK: Duration = Duration::from_millis(100);
+/// However long the scrape period, gateways hear from the agent this often.
+const LONGEST_GAP: Duration = Duration::from_millis(500);
+/// Many replicas changing health at once share one message.
+const SHORTEST_GAP: Duration = Duration::from_millis(25);
+
+/// A connected gateway, as its filter described itself.
+#[derive(Clone, Debug)]
+pub(crate) struct GatewayInfo {
+    pub(crate) id: u64,
+    pub(crate) name: String,
+    pub(crate) filter_version: String,
+    pub(crate) module_sha256: String,
+    pub(crate) peer: SocketAddr,
+    pub(crate) connected_at: Instant,
+}
+
+/// One gateway's stream. During a swap, a gateway can have two.
+struct Link {
+    gateway: GatewayInfo,
+    backlog: Backlog,
+}
+
+/// Every routing target's signals, with ages as of `taken`.
+struct Snapshot {
+    signals: Vec<Signals>,
+    taken: Instant,
+}
+
+pub(crate) struct Hub {
+    links: Mutex<Vec<Arc<Link>>>,
+    snapshot: watch::Sender<Arc<Snapshot>>,
+    /// Whether the picker or the probe reads the merged view.
+    has_local_reader: bool,
+}
+
+impl Hub {
+    pub(crate) fn new(has_local_reader: bool) -> Self {
+        let snapshot = Snapshot { signals: Vec::new(), taken: Instant::now() };
+        Self {
+            links: Mutex::default(),
+            snapshot: watch::Sender::new(snapshot.into()),
+            has_local_reader,
+        }
+    }
+
+    /// One entry for each gateway, from its newest stream.
+    pub(crate) fn gateways(&self) -> Vec<GatewayInfo> {
+        let mut seen = HashSet::new();
+        let links = lock(&self.links);
+        let newest = links.iter().rev().filter(|link| seen.insert(link.gateway.id));
+        let mut gateways: Vec<_> = newest.map(|link| link.gateway.clone()).collect();
+        gateways.reverse();
+        gateways
+    }
+
+    /// Tells every gateway of changes that the agent's own router has made.
+    pub(crate) fn share(&self, changes: &[Change]) {
+        if !changes.is_empty() && !lock(&self.links).is_empty() {
+            let encoded: Vec<Bytes> =
+                changes.iter().map(|change| warmroute_wire::encode_change(change).into()).collect();
+            self.relay(None, &encoded);
+        }
+    }
+
+    fn relay(&self, from: Option<u64>, changes: &[Bytes]) {
+        self.each_other(from, |link| link.backlog.push(changes));
+    }
+
+    fn each_other(&self, gateway: Option<u64>, act: impl Fn(&Link)) {
+        let links = lock(&self.links);
+        links.iter().filter(|link| Some(link.gateway.id) != gateway).for_each(|link| act(link));
+    }
+
+    fn has_peers(&self, gateway: u64) -> bool {
+        self.has_local_reader || lock(&self.links).iter().any(|link| link.gateway.id != gateway)
+    }
+
+    fn join(&self, gateway: GatewayInfo) -> Option<Arc<Link>> {
+        let mut links = lock(&self.links);
+        if links.len() >= MAX_STREAMS {
+            return None;
+        }
+        // The others may have had no peer until now.
+        links.iter().for_each(|link| link.backlog.wake());
+        let link = Arc::new(Link { gateway, backlog: Backlog::default() });
+        links.push(link.clone());
+        Some(link)
+    }
+
+    fn leave(&self, link: &Arc<Link>) {
+        lock(&self.links).retain(|other| !Arc::ptr_eq(other, link));
+    }
+}
+
+/// Gives the latest signals to the agent's router and to every gateway.
+pub(crate) fn publish_signals(state: &State) {
+    let mut signals = Vec::new();
+    for member in state.members() {
+        member.add_signals(&mut signals);
+    }
+    state.router().observe(&signals, state.now());
+    state.hub.snapshot.send_replace(Arc::new(Snapshot { signals, taken: Instant::now() }));
+}
+
+/// Publishes signals each scrape period, and sooner when one of them cannot wait.
+pub(crate) async fn keep_publishing(state: Arc<State>) {
+    loop {
+        publish_signals(&state);
+        let period = state.config().scrape_period.clamp(SHORTEST_GAP, LONGEST_GAP);
+        tokio::time::sleep(SHORTEST_GAP).await;
+        let _ = tokio::time::timeout(period - SHORTEST_GAP, state.signals_changed.notified()).await;
+    }
+}
+
+/// Lets the agent's router expire silent writers, and send the picker's heartbeats.
+pub(crate) async fn keep_time(state: Arc<State>) {
+    loop {
+        state.act(Router::tick);
+        tokio::time::sleep(ROUTER_TICK).await;
+    }
+}

@@ -1,0 +1,252 @@
+//! The agent's listeners: binding, TLS and credentials, the same for HTTP and gRPC.
+
+mod credentials;
+mod tls;
+
+use std::convert::Infallible;
+use std::fmt;
+use std::io::ErrorKind;
+use std::net::SocketAddr;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use axum::extract::ConnectInfo;
+use hyper::body::Incoming;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::server::conn::auto;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tower::ServiceExt;
+use warmroute_config::{AgentSecurity, Config};
+
+pub(crate) use self::tls::{Certificates, read_pem, server_config};
+use crate::error::Error;
+
+const MAX_CONNECTIONS: usize = 4096;
+/// The picker has a stream for each request in flight.
+const MAX_STREAMS: u32 = 16_384;
+const STREAM_WINDOW: u32 = 512 << 10;
+/// Far above a stream's window, so that stalled streams do not stall their neighbours.
+const CONNECTION_WINDOW: u32 = 256 << 20;
+/// How long a peer may hold a connection without making a request that is allowed.
+const STRANGER_TIMEOUT: Duration = Duration::from_secs(30);
+/// Pings find a peer that froze, or died without closing its connection.
+const PING_INTERVAL: Duration = Duration::from_secs(2);
+const PING_TIMEOUT: Duration = Duration::from_secs(8);
+const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
+
+/// One of the agent's listeners. It prints as the flag that sets its address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Listener {
+    /// The gRPC listener for gateways.
+    Grpc,
+    /// Status, metrics and the live page.
+    Admin,
+    /// The routing probe.
+    Probe,
+    /// The Endpoint Picker.
+    Picker,
+}
+
+impl fmt::Display for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Grpc => "listen",
+            Self::Admin => "admin",
+            Self::Probe => "probe",
+            Self::Picker => "picker",
+        })
+    }
+}
+
+impl FromStr for Listener {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        [Self::Grpc, Self::Admin, Self::Probe, Self::Picker]
+            .into_iter()
+            .find(|listener| listener.to_string() == name)
+            .ok_or("the listeners are listen, admin, probe and picker")
+    }
+}
+
+/// Where a listener binds, and whether the user has waived credentials for it.
+#[derive(Clone, Copy)]
+pub(crate) struct Exposure {
+    pub(crate) listener: Listener,
+    pub(crate) address: SocketAddr,
+    pub(crate) open: bool,
+}
+
+impl Exposure {
+    /// Refuses a listener that any other host could use, unless the user asked for that.
+    pub(crate) fn check(self, security: &AgentSecurity) -> Result<(), Error> {
+        let Self { listener, address, open } = self;
+        let protected = security.token.is_some() || security.client_ca_file.is_some();
+        if protected || open || address.ip().to_canonical().is_loopback() {
+            Ok(())
+        } else {
+            Err(Error::Unprotected { listener, address })
+        }
+    }
+
+    pub(crate) async fn bind(self) -> Result<Bound, Error> {
+        let Self { listener, address, open } = self;
+        let failed = |source: std::io::Error| match source.kind() {
+            ErrorKind::AddrInUse => Error::PortInUse { listener, address },
+            _ => Error::Bind { listener, address, source },
+        };
+        let socket = TcpListener::bind(address).await.map_err(failed)?;
+        Ok(Bound { address: socket.local_addr().map_err(failed)?, socket, open })
+    }
+}
+
+/// A listener that has its port.
+pub(crate) struct Bound {
+    pub(crate) address: SocketAddr,
+    socket: TcpListener,
+    open: bool,
+}
+
+impl Bound {
+    /// Serves `routes` until it is dropped, which also closes its connections.
+    pub(crate) async fn serve(
+        self,
+        routes: axum::Router,
+        config: watch::Receiver<Arc<Config>>,
+        certificates: Arc<Certificates>,
+    ) {
+        let site = Arc::new(Site { routes, config, certificates, open: self.open });
+        let mut connections = JoinSet::new();
+        loop {
+            tokio::select! {
+                Some(_) = connections.join_next() => {}
+                accepted = self.socket.accept(), if connections.len() < MAX_CONNECTIONS => {
+                    match accepted {
+                        Ok((stream, peer)) => {
+                            connections.spawn(site.clone().connection(stream, peer));
+                        }
+                        // Out of file descriptors, most likely; some will be freed.
+                        Err(error) => {
+                            tracing::debug!(%error, "cannot accept a connection");
+                            sleep(ACCEPT_BACKOFF).await;
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+struct Site {
+    routes: axum::Router,
+    config: watch::Receiver<Arc<Config>>,
+    certificates: Arc<Certificates>,
+    open: bool,
+}
+
+impl Site {
+    async fn connection(self: Arc<Self>, stream: TcpStream, peer: SocketAddr) {
+        // Changes and tokens are small, and late ones are worth less.
+        let _ = stream.set_nodelay(true);
+        let config = self.config.borrow().clone();
+        let Some(acceptor) = self.certificates.acceptor(&config.agent) else {
+            return self.requests(stream, peer, false).await;
+        };
+        match timeout(STRANGER_TIMEOUT, acceptor.accept(stream)).await {
+            Ok(Ok(stream)) => {
+                let certified = stream.get_ref().1.peer_certificates().is_some();
+                self.requests(stream, peer, certified).await;
+            }
+            Ok(Err(error)) => tracing::debug!(%peer, %error, "TLS handshake failed"),
+            Err(_) => tracing::debug!(%peer, "TLS handshake timed out"),
+        }
+    }
+
+    async fn requests<S>(self: Arc<Self>, stream: S, peer: SocketAddr, certified: bool)
+    where
+        S: AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    {
+        let known = AtomicBool::new(false);
+        let service = hyper::service::service_fn(|mut request: http::Request<Incoming>| {
+            let verdict = if self.open {
+                Ok(())
+            } else {
+                credentials::check(&self.config.borrow().agent, request.headers(), certified)
+            };
+            known.fetch_or(verdict.is_ok(), Ordering::Relaxed);
+            request.extensions_mut().insert(ConnectInfo(peer));
+            let routes = self.routes.clone();
+            async move {
+                match verdict {
+                    Err(refusal) if !credentials::is_health_check(request.uri().path()) => {
+                        Ok::<_, Infallible>(refusal.response(request.headers()))
+                    }
+                    _ => routes.oneshot(request).await,
+                }
+            }
+        });
+        let stranger = async {
+            sleep(STRANGER_TIMEOUT).await;
+            !known.load(Ordering::Relaxed)
+        };
+        let builder = http_server();
+        tokio::select! {
+            served = builder.serve_connection(TokioIo::new(stream), service) => {
+                if let Err(error) = served {
+                    tracing::debug!(%peer, %error, "connection failed");
+                }
+            }
+            true = stranger => {}
+        }
+    }
+}
+
+fn http_server() -> auto::Builder<TokioExecutor> {
+    let mut builder = auto::Builder::new(TokioExecutor::new());
+    builder.http1().timer(TokioTimer::new());
+    builder
+        .http2()
+        .timer(TokioTimer::new())
+        .keep_alive_interval(PING_INTERVAL)
+        .keep_alive_timeout(PING_TIMEOUT)
+        .max_concurrent_streams(MAX_STREAMS)
+        // A gateway resets a stream for each client that leaves, and many can leave at once.
+        .max_pending_accept_reset_streams(MAX_STREAMS as usize)
+        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW);
+    builder
+}
+
+#[cfg(test)]
+mod tests {
+    use warmroute_config::Secret;
+
+    use super::*;
+
+    fn allowed(address: &str, open: bool, security: &AgentSecurity) -> bool {
+        let address = address.parse().unwrap();
+        Exposure { listener: Listener::Admin, address, open }.check(security).is_ok()
+    }
+
+    #[test]
+    fn beyond_loopback_needs_credentials_or_the_flag() {
+        let none = AgentSecurity::default();
+        let token = AgentSecurity { token: Some(Secret::new("t")), ..none.clone() };
+        let client_ca = AgentSecurity { client_ca_file: Some("ca.pem".into()), ..none.clone() };
+        for address in ["127.0.0.1:1", "127.9.9.9:1", "[::1]:1", "[::ffff:127.0.0.1]:1"] {
+            assert!(allowed(address, false, &none), "{address}");
+        }
+        for address in ["0.0.0.0:1", "[::]:1", "192.0.2.1:1"] {
+            assert!(!allowed(address, false, &none), "{address}");
+            assert!(allowed(address, true, &none), "{address}");
+            assert!(allowed(address, false, &token), "{address}");
+            assert!(allowed(address, false, &client_ca), "{address}");
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! The listeners' certificates, reloaded when their files change.
+
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
+
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::WebPkiClientVerifier;
+use rustls::{RootCertStore, ServerConfig};
+use tokio_rustls::TlsAcceptor;
+use warmroute_config::AgentSecurity;
+
+use crate::error::Error;
+use crate::lock;
+use crate::problems::Reporter;
+
+/// The TLS settings in use.
+pub(crate) struct Certificates {
+    loaded: Mutex<Loaded>,
+    reporter: Reporter,
+}
+
+struct Loaded {
+    version: Version,
+    server: Option<Arc<ServerConfig>>,
+}
+
+type Version = Vec<(Box<Path>, Option<SystemTime>)>;
+
+impl Certificates {
+    pub(crate) fn load(security: &AgentSecurity, reporter: Reporter) -> Result<Self, Error> {
+        let loaded = Loaded { version: version(security), server: server_config(security)? };
+        Ok(Self { loaded: Mutex::new(loaded), reporter })
+    }
+
+    /// The acceptor for a new connection; `None` for plain text. While a renewal is half done,
+    /// the previous certificate serves.
+    pub(super) fn acceptor(&self, security: &AgentSecurity) -> Option<TlsAcceptor> {
+        let version = version(security);
+        let mut loaded = lock(&self.loaded);
+        if loaded.version != version {
+            match server_config(security) {
+                Ok(server) => {
+                    *loaded = Loaded { version, server };
+                    self.reporter.clear();
+                    tracing::info!("TLS settings reloaded");
+                }
+                Err(error) => self.reporter.set([format!("the last TLS settings stay: {error}")]),
+            }
+        }
+        loaded.server.clone().map(TlsAcceptor::from)
+    }
+}
+
+fn version(security: &AgentSecurity) -> Version {
+    let identity = security.tls.iter().flat_map(|tls| [&tls.cert_file, &tls.key_file]);
+    identity
+        .chain(&security.client_ca_file)
+        .map(|path| (path.as_path().into(), path.metadata().and_then(|file| file.modified()).ok()))
+        .collect()
+}
+
+/// Reads the files that `security` names; `None` if it has no TLS.
+pub(crate) fn server_config(security: &AgentSecurity) -> Result<Option<Arc<ServerConfig>>, Error> {
+    let Some(identity) = &security.tls else { return Ok(None) };
+    let (cert_file, key_file) = (&identity.cert_file, &identity.key_file);
+    #[expect(deprecated, reason = "ring builds without CMake or a C++ toolchain")]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let clients = match &security.client_ca_file {
+        None => WebPkiClientVerifier::no_client_auth(),
+        Some(ca_file) => {
+            let mut roots = RootCertStore::empty();
+            for certificate in certificates(ca_file)? {
+                roots.add(certificate).map_err(|error| unusable(ca_file, error))?;
+            }
+            // Health checks have no certificate, so its absence is judged for each request.
+            WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone())
+                .allow_unauthenticated()
+                .build()
+                .map_err(|error| unusable(ca_file, error))?
+        }
+    };
+    let chain = certificates(cert_file)?;
+    let key = PrivateKeyDer::from_pem_slice(&read_pem(key_file)?)
+        .map_err(|_| unusable(key_file, "it holds no unencrypted PEM private key"))?;
+    let mut server = ServerConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .and_then(|builder| builder.with_client_cert_verifier(clients).with_single_cert(chain, key))
+        .map_err(|error| {
+            unusable(key_file, format!("it does not go with {}: {error}", cert_file.display()))
+        })?;
+    server.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+    Ok(Some(Arc::new(server)))
+}
+
+fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {
+    match CertificateDer::pem_slice_iter(&read_pem(path)?).collect::<Result<Vec<_>, _>>() {
+        Ok(chain) if chain.is_empty() => Err(unusable(path, "it holds no PEM certificate")),
+        chain => chain.map_err(|error| unusable(path, error)),
+    }
+}
+
+pub(crate) fn read_pem(path: &Path) -> Result<Vec<u8>, Error> {
+    std::fs::read(path).map_err(|error| unusable(path, error))
+}
+
+fn unusable(path: &Path, why: impl ToString) -> Error {
+    Error::Pem { path: path.to_owned(), why: why.to_string() }
+}

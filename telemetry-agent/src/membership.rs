@@ -1,0 +1,175 @@
+//! Keeps the members and the fleet in step with the config, discovery and the Lease.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, sleep_until};
+use tokio_util::task::AbortOnDropHandle;
+use warmroute_config::{Backend, Config, Source};
+
+use crate::discovery::{Discovery, Found};
+use crate::member::Member;
+use crate::probe::Probe;
+use crate::problems::Reporter;
+use crate::state::{Members, State};
+use crate::{fleet, hub, scrape};
+
+/// A new replica joins the fleet after its first scrape, which may show it to be prefill-only or
+/// to have ranks. One that is slow to answer joins after this long.
+const FIRST_SCRAPE_WAIT: Duration = Duration::from_secs(1);
+/// Changes within this time share one rebuild, so that a large fleet starts in linear time.
+const REBUILD_GAP: Duration = Duration::from_millis(50);
+
+/// Runs until it is dropped.
+pub(crate) async fn run(state: Arc<State>, probe: Arc<Probe>, mut leader: watch::Receiver<bool>) {
+    let mut config = state.watch_config();
+    let mut membership = Membership {
+        reporter: state.reporter(),
+        state: state.clone(),
+        probe,
+        sources: HashMap::new(),
+        scraped: BTreeMap::new(),
+    };
+    loop {
+        let current = config.borrow_and_update().clone();
+        let leading = *leader.borrow_and_update();
+        let deadline = membership.reconcile(&current, leading);
+        sleep(REBUILD_GAP).await;
+        tokio::select! {
+            Ok(()) = config.changed() => {}
+            Ok(()) = leader.changed() => {}
+            () = state.fleet_changed.notified() => {}
+            () = sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => {}
+        }
+    }
+}
+
+struct Membership {
+    state: Arc<State>,
+    probe: Arc<Probe>,
+    reporter: Reporter,
+    sources: HashMap<Source, Discovery>,
+    scraped: BTreeMap<String, Scraped>,
+}
+
+/// A member and the work done for it, which stops when this is dropped.
+struct Scraped {
+    member: Arc<Member>,
+    joins_by: Instant,
+    _tasks: [AbortOnDropHandle<()>; 2],
+}
+
+impl Scraped {
+    fn has_joined(&self, now: Instant) -> bool {
+        now >= self.joins_by || self.member.was_scraped()
+    }
+}
+
+impl Membership {
+    /// Returns when to look again if nothing else happens.
+    fn reconcile(&mut self, config: &Config, leading: bool) -> Option<Instant> {
+        let now = Instant::now();
+        self.state.set_standing(leading, leading && self.state.is_ready());
+        if !leading {
+            self.scraped.clear();
+        }
+        self.follow_sources(config);
+        // Without a new source's answer, gateways would be told to forget replicas that exist.
+        let awaited = self.sources.values().filter_map(Discovery::awaited_until).max();
+        if awaited.is_some() {
+            return awaited;
+        }
+        let found: HashMap<&Source, Arc<[Found]>> = backends(config)
+            .filter_map(|backend| {
+                Some((&backend.source, self.sources.get(&backend.source)?.found()?))
+            })
+            .collect();
+        if leading {
+            self.follow_members(config, &found, now);
+        }
+        let joining = self.scraped.values().filter(|scraped| !scraped.has_joined(now));
+        let next_join = joining.map(|scraped| scraped.joins_by).min();
+        let (fleet, faults) = fleet::build(config, &found, |endpoint| {
+            let joined = self.scraped.get(endpoint).filter(|scraped| scraped.has_joined(now));
+            joined.map(|scraped| scraped.member.profile())
+        });
+        self.state.set_membership(self.members(), fleet);
+        self.reporter.set(faults);
+        if leading && next_join.is_none() && !self.state.is_ready() {
+            hub::publish_signals(&self.state);
+            self.state.set_standing(true, true);
+        }
+        next_join
+    }
+
+    fn follow_sources(&mut self, config: &Config) {
+        let mut before = std::mem::take(&mut self.sources);
+        for Backend { source, .. } in backends(config) {
+            self.sources.entry(source.clone()).or_insert_with(|| {
+                before.remove(source).unwrap_or_else(|| Discovery::start(source, &self.state))
+            });
+        }
+    }
+
+    /// An address that several refs share is scraped once, with the settings of the first.
+    fn follow_members(
+        &mut self,
+        config: &Config,
+        found: &HashMap<&Source, Arc<[Found]>>,
+        now: Instant,
+    ) {
+        let mut before = std::mem::take(&mut self.scraped);
+        for backend in backends(config) {
+            for Found { addr, .. } in
+                found.get(&backend.source).into_iter().flat_map(|found| &**found)
+            {
+                let endpoint = addr.to_string();
+                if self.scraped.contains_key(&endpoint) {
+                    continue;
+                }
+                let scraped = match before.remove(&endpoint) {
+                    Some(same) if scrapes_alike(&same.member.backend, backend) => same,
+                    Some(old) => {
+                        self.start(old.member.with_backend(backend, &self.state), old.joins_by)
+                    }
+                    None => {
+                        let member = Member::new(*addr, backend, &self.state);
+                        if self.state.is_ready() {
+                            tracing::info!(replica = endpoint, backend = ?backend.name, "replica added");
+                        }
+                        self.start(member, now + FIRST_SCRAPE_WAIT)
+                    }
+                };
+                self.scraped.insert(endpoint, scraped);
+            }
+        }
+        for endpoint in before.keys() {
+            tracing::info!(replica = endpoint, "replica removed");
+        }
+    }
+
+    fn start(&self, member: Member, joins_by: Instant) -> Scraped {
+        let member = Arc::new(member);
+        let tasks = [
+            tokio::spawn(scrape::run(member.clone(), self.state.clone())),
+            tokio::spawn(self.probe.clone().follow(member.clone())),
+        ];
+        Scraped { member, joins_by, _tasks: tasks.map(AbortOnDropHandle::new) }
+    }
+
+    fn members(&self) -> Members {
+        let members = self.scraped.iter();
+        members.map(|(endpoint, scraped)| (endpoint.clone(), scraped.member.clone())).collect()
+    }
+}
+
+fn backends(config: &Config) -> impl Iterator<Item = &Backend> {
+    config.models.iter().flat_map(|model| &model.backends)
+}
+
+/// A new name or weight is no reason to detect the engine again or to drop its event stream.
+fn scrapes_alike(old: &Backend, new: &Backend) -> bool {
+    old == new || *old == Backend { name: old.name.clone(), weight: old.weight, ..new.clone() }
+}

@@ -1,0 +1,110 @@
+//! The Endpoint Picker protocol, for gateways that cannot load the filter. The gateway opens one
+//! ext_proc stream for each request, and the agent's own router makes the pick.
+
+mod exchange;
+mod held;
+mod replies;
+mod request;
+
+use std::sync::Arc;
+
+use envoy_types::pb::envoy::service::ext_proc::v3::external_processor_server::{
+    ExternalProcessor, ExternalProcessorServer,
+};
+use envoy_types::pb::envoy::service::ext_proc::v3::{ProcessingRequest, ProcessingResponse};
+use futures::StreamExt;
+use futures::stream::BoxStream;
+use tokio::sync::Semaphore;
+use tokio_stream::wrappers::WatchStream;
+use tonic::server::NamedService;
+use tonic::{Request, Response, Status, Streaming};
+use tonic_health::pb::health_check_response::ServingStatus;
+use tonic_health::pb::health_server::{Health, HealthServer};
+use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse};
+
+use self::exchange::Exchange;
+use crate::state::State;
+
+/// A buffering gateway sends a whole body in one message.
+const MAX_MESSAGE_BYTES: usize = held::MAX_BODY_BYTES + (1 << 20);
+
+/// The ext_proc and health services.
+pub(crate) fn routes(state: Arc<State>, fallbacks: usize) -> axum::Router {
+    let budget = Arc::new(Semaphore::new(held::BUDGET_BYTES));
+    let picker = Picker { state, fallbacks, budget, name: "picker".into() };
+    let processor = ExternalProcessorServer::new(picker.clone());
+    tonic::service::Routes::new(processor.max_decoding_message_size(MAX_MESSAGE_BYTES))
+        .add_service(HealthServer::new(picker))
+        .into_axum_router()
+}
+
+#[derive(Clone)]
+struct Picker {
+    state: Arc<State>,
+    fallbacks: usize,
+    /// One permit for each byte of request bodies that may be held.
+    budget: Arc<Semaphore>,
+    /// What its decisions have in place of a gateway's name.
+    name: Arc<str>,
+}
+
+#[tonic::async_trait]
+impl ExternalProcessor for Picker {
+    type ProcessStream = BoxStream<'static, Result<ProcessingResponse, Status>>;
+
+    async fn process(
+        &self,
+        request: Request<Streaming<ProcessingRequest>>,
+    ) -> Result<Response<Self::ProcessStream>, Status> {
+        self.state.wait_until_ready().await?;
+        // Messages are read only as fast as the answers are taken, and however the stream ends,
+        // dropping the exchange releases its request.
+        let start = (Exchange::new(self.clone()), request.into_inner());
+        let replies = futures::stream::unfold(start, |(mut exchange, mut inbound)| async {
+            loop {
+                if let Some(reply) = exchange.next_reply() {
+                    return Some((Ok(reply), (exchange, inbound)));
+                }
+                if let Err(status) = exchange.handle(inbound.message().await.ok()??) {
+                    return Some((Err(status), (exchange, inbound)));
+                }
+            }
+        });
+        Ok(Response::new(replies.boxed()))
+    }
+}
+
+#[tonic::async_trait]
+impl Health for Picker {
+    type WatchStream = BoxStream<'static, Result<HealthCheckResponse, Status>>;
+
+    async fn check(
+        &self,
+        request: Request<HealthCheckRequest>,
+    ) -> Result<Response<HealthCheckResponse>, Status> {
+        let needs_ready = needs_ready(&request.get_ref().service)?;
+        Ok(Response::new(health(!needs_ready || self.state.is_ready())))
+    }
+
+    async fn watch(
+        &self,
+        request: Request<HealthCheckRequest>,
+    ) -> Result<Response<Self::WatchStream>, Status> {
+        let needs_ready = needs_ready(&request.get_ref().service)?;
+        let readiness = WatchStream::new(self.state.watch_ready());
+        Ok(Response::new(readiness.map(move |ready| Ok(health(!needs_ready || ready))).boxed()))
+    }
+}
+
+fn needs_ready(service: &str) -> Result<bool, Status> {
+    match service {
+        "liveness" => Ok(false),
+        "" | "readiness" | ExternalProcessorServer::<Picker>::NAME => Ok(true),
+        _ => Err(Status::not_found("the services are `liveness` and `readiness`")),
+    }
+}
+
+fn health(serving: bool) -> HealthCheckResponse {
+    let status = if serving { ServingStatus::Serving } else { ServingStatus::NotServing };
+    HealthCheckResponse { status: status.into() }
+}

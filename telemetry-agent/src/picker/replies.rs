@@ -1,0 +1,87 @@
+//! Builds ext_proc answers.
+
+use envoy_types::pb::envoy::config::core::v3::header_value_option::HeaderAppendAction;
+use envoy_types::pb::envoy::config::core::v3::{HeaderValue, HeaderValueOption};
+use envoy_types::pb::envoy::service::ext_proc::v3::body_mutation::Mutation;
+use envoy_types::pb::envoy::service::ext_proc::v3::processing_response::Response;
+use envoy_types::pb::envoy::service::ext_proc::v3::{
+    BodyMutation, BodyResponse, CommonResponse, HeaderMutation, HeadersResponse, ImmediateResponse,
+    ProcessingResponse, StreamedBodyResponse,
+};
+use envoy_types::pb::envoy::r#type::v3::HttpStatus;
+use envoy_types::pb::google::protobuf::value::Kind;
+use envoy_types::pb::google::protobuf::{Struct, Value};
+use warmroute_core::headers;
+
+/// The metadata namespace that load balancers read.
+pub(super) const BALANCER: &str = "envoy.lb";
+
+/// Headers to set, each replacing any that has its name.
+pub(super) type Headers = Vec<(&'static str, String)>;
+
+pub(super) fn reply(response: Response) -> ProcessingResponse {
+    ProcessingResponse { response: Some(response), ..ProcessingResponse::default() }
+}
+
+/// Routes a request. Each steering header is set or removed, so a client's copy never survives.
+pub(super) fn route(set: Headers) -> ProcessingResponse {
+    let value_of =
+        |wanted: &str| set.iter().find(|(name, _)| *name == wanted).map(|(_, value)| value);
+    let dynamic_metadata = value_of(headers::DESTINATION).map(|destination| {
+        let pick = field(headers::DESTINATION, Kind::StringValue(destination.clone()));
+        field(BALANCER, Kind::StructValue(pick))
+    });
+    let unset = headers::STRIPPED.into_iter().filter(|name| value_of(name).is_none());
+    let remove_headers = unset.map(String::from).collect();
+    let response = CommonResponse {
+        header_mutation: Some(HeaderMutation { remove_headers, ..mutation(set) }),
+        clear_route_cache: true,
+        ..CommonResponse::default()
+    };
+    let response = Response::RequestHeaders(HeadersResponse { response: Some(response) });
+    ProcessingResponse { dynamic_metadata, ..reply(response) }
+}
+
+pub(super) fn response_headers(set: Headers) -> ProcessingResponse {
+    let response =
+        CommonResponse { header_mutation: Some(mutation(set)), ..CommonResponse::default() };
+    reply(Response::ResponseHeaders(HeadersResponse { response: Some(response) }))
+}
+
+/// One chunk of a full-duplex body.
+pub(super) fn echo(body: Vec<u8>, end_of_stream: bool) -> BodyResponse {
+    let chunk = StreamedBodyResponse { body, end_of_stream, ..StreamedBodyResponse::default() };
+    let body_mutation = Some(BodyMutation { mutation: Some(Mutation::StreamedResponse(chunk)) });
+    BodyResponse { response: Some(CommonResponse { body_mutation, ..CommonResponse::default() }) }
+}
+
+/// Answers the client with JSON, in place of a replica.
+pub(super) fn answer(status: u16, body: String, mut set: Headers) -> ProcessingResponse {
+    set.push(("content-type", "application/json".to_owned()));
+    reply(Response::ImmediateResponse(ImmediateResponse {
+        status: Some(HttpStatus { code: status.into() }),
+        headers: Some(mutation(set)),
+        body: body.into(),
+        ..ImmediateResponse::default()
+    }))
+}
+
+fn mutation(set: Headers) -> HeaderMutation {
+    let overwrite = |(name, value): (&str, String)| HeaderValueOption {
+        header: Some(HeaderValue {
+            key: name.into(),
+            raw_value: value.into(),
+            value: String::new(),
+        }),
+        append_action: HeaderAppendAction::OverwriteIfExistsOrAdd.into(),
+        ..HeaderValueOption::default()
+    };
+    HeaderMutation {
+        set_headers: set.into_iter().map(overwrite).collect(),
+        remove_headers: Vec::new(),
+    }
+}
+
+fn field(name: &str, kind: Kind) -> Struct {
+    Struct { fields: [(name.to_owned(), Value { kind: Some(kind) })].into() }
+}

@@ -1,0 +1,76 @@
+//! What the fleet needs to know of a replica, as learned from its scrapes.
+
+use warmroute_config::EngineKind;
+use warmroute_core::fleet::Role;
+use warmroute_core::request::Api;
+use warmroute_engines::Report;
+
+/// Limits on what one replica's telemetry can add to every gateway's memory.
+const MAX_NAMES: usize = 256;
+const MAX_NAME_BYTES: usize = 512;
+const MAX_RANKS: usize = 256;
+
+/// It changes rarely, and each change rebuilds the fleet. The default is a replica never scraped.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Profile {
+    pub(crate) engine: Option<EngineKind>,
+    pub(crate) role: Role,
+    pub(crate) apis: Vec<Api>,
+    pub(crate) served_models: Vec<String>,
+    pub(crate) context_length: Option<u32>,
+    /// The adapters that it has held or listed, oldest first. An idle one leaves an engine's metrics, but
+    /// can still be asked for.
+    pub(crate) adapters: Vec<String>,
+    any_model_name: bool,
+    /// The ranks seen since it started, if a header can choose among them.
+    ranks: Vec<u32>,
+}
+
+impl Profile {
+    /// This profile, brought up to date.
+    pub(crate) fn after(&self, report: &Report) -> Self {
+        let Report { identity, observation, .. } = report;
+        let mut adapters = self.adapters.clone();
+        let loaded = bounded(observation.adapters.as_deref().unwrap_or_default());
+        for name in loaded.chain(bounded(&identity.listed_adapters)).take(MAX_NAMES) {
+            if !adapters.contains(name) {
+                adapters.push(name.clone());
+            }
+        }
+        adapters.drain(..adapters.len().saturating_sub(MAX_NAMES));
+
+        let mut ranks = Vec::new();
+        if identity.takes_rank_header {
+            ranks.extend(self.ranks.iter().filter(|_| !report.restarted));
+            ranks.extend(observation.ranks.iter().map(|load| load.rank));
+            ranks.sort_unstable();
+            ranks.dedup();
+            ranks.truncate(MAX_RANKS);
+        }
+        Self {
+            engine: Some(identity.engine),
+            role: identity.role,
+            apis: identity.apis.clone(),
+            served_models: bounded(&identity.served_models).cloned().collect(),
+            context_length: identity.context_length,
+            adapters,
+            any_model_name: identity.any_model_name,
+            ranks,
+        }
+    }
+
+    /// The model names that it insists on; none if it takes any, or if that is not known.
+    pub(crate) fn accepted_names(&self) -> &[String] {
+        if self.any_model_name { &[] } else { &self.served_models }
+    }
+
+    /// Its routing targets: each rank, or the replica as a whole.
+    pub(crate) fn targets(&self) -> impl Iterator<Item = Option<u32>> {
+        self.ranks.iter().copied().map(Some).chain(self.ranks.is_empty().then_some(None))
+    }
+}
+
+/// The names that are fit to pass on.
+pub(crate) fn bounded(names: &[String]) -> impl Iterator<Item = &String> {
+    names.iter().filter(|name| (1..=MAX_NAME_BYTES).contains(&name.len())).take(MAX_NAMES)
+}

@@ -1,0 +1,234 @@
+//! Starts and stops an agent.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+use tokio_util::sync::{CancellationToken, DropGuard};
+use warmroute_config::Config;
+use warmroute_core::fleet::Fleet;
+use warmroute_kube::{Cluster, Election};
+
+use crate::decisions::Decisions;
+use crate::error::Error;
+use crate::hub::Hub;
+use crate::listener::{Bound, Certificates, Exposure, Listener, server_config};
+use crate::probe::Probe;
+use crate::problems::Problems;
+use crate::state::State;
+use crate::{admin, config_watch, hub, membership, picker, probe};
+
+const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
+const ANY_PORT: SocketAddr = SocketAddr::new(LOOPBACK, 0);
+/// Where `warmroute agent` listens for gateways unless told otherwise.
+pub const DEFAULT_LISTEN: SocketAddr = SocketAddr::new(LOOPBACK, 9700);
+/// Where status and metrics are served unless told otherwise.
+pub const DEFAULT_ADMIN: SocketAddr = SocketAddr::new(LOOPBACK, 9701);
+
+/// How long [`start`] waits for the first look at the fleet.
+const READY_WAIT: Duration = Duration::from_secs(15);
+/// How long a leader that is stopping gets to hand its Lease back.
+const RESIGN_WAIT: Duration = Duration::from_secs(3);
+
+/// How to run an agent. Any address may have port 0.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// The config to start with.
+    pub config: Config,
+    /// The file that it came from, to follow edits.
+    pub config_file: Option<PathBuf>,
+    /// Where gateways connect.
+    pub listen: SocketAddr,
+    /// The admin listener; `None` for [`DEFAULT_ADMIN`], or a free port if that is taken.
+    pub admin: Option<SocketAddr>,
+    /// Where to serve the routing probe.
+    pub probe: Option<SocketAddr>,
+    /// How long one probe may take.
+    pub probe_timeout: Duration,
+    /// How many probes may run at once.
+    pub probe_concurrency: usize,
+    /// Where to serve the Endpoint Picker protocol.
+    pub picker: Option<SocketAddr>,
+    /// How many runners-up the picker lists after its pick.
+    pub picker_fallbacks: usize,
+    /// The file to append decisions to.
+    pub decisions: Option<PathBuf>,
+    /// The listeners that ask for no credentials, wherever they are bound.
+    pub allow_unauthenticated: Vec<Listener>,
+    /// The Kubernetes Lease that elects one agent of several.
+    pub lease: Option<String>,
+}
+
+impl Options {
+    /// The gRPC and admin listeners on free loopback ports, and nothing else.
+    pub fn new(config: Config) -> Self {
+        Self {
+            config,
+            config_file: None,
+            listen: ANY_PORT,
+            admin: Some(ANY_PORT),
+            probe: None,
+            probe_timeout: Duration::from_secs(1),
+            probe_concurrency: 4,
+            picker: None,
+            picker_fallbacks: 0,
+            decisions: None,
+            allow_unauthenticated: Vec::new(),
+            lease: None,
+        }
+    }
+
+    fn exposure(&self, listener: Listener, address: SocketAddr) -> Exposure {
+        Exposure { listener, address, open: self.allow_unauthenticated.contains(&listener) }
+    }
+
+    fn exposures(&self) -> Vec<Exposure> {
+        let wanted = [
+            (Listener::Grpc, Some(self.listen)),
+            (Listener::Admin, self.admin),
+            (Listener::Probe, self.probe),
+            (Listener::Picker, self.picker),
+        ];
+        let exposure =
+            |(listener, address): (_, Option<_>)| Some(self.exposure(listener, address?));
+        wanted.into_iter().filter_map(exposure).collect()
+    }
+
+    async fn bind(
+        &self,
+        listener: Listener,
+        address: Option<SocketAddr>,
+    ) -> Result<Option<Bound>, Error> {
+        let Some(address) = address else { return Ok(None) };
+        self.exposure(listener, address).bind().await.map(Some)
+    }
+
+    async fn bind_admin(&self) -> Result<Bound, Error> {
+        match self.exposure(Listener::Admin, self.admin.unwrap_or(DEFAULT_ADMIN)).bind().await {
+            Err(Error::PortInUse { .. }) if self.admin.is_none() => {
+                let bound = self.exposure(Listener::Admin, ANY_PORT).bind().await?;
+                tracing::info!(
+                    "{DEFAULT_ADMIN} is in use: `status` and `explain` need --admin {}",
+                    bound.address
+                );
+                Ok(bound)
+            }
+            bound => bound,
+        }
+    }
+}
+
+/// The addresses that an agent has bound.
+#[derive(Clone, Copy, Debug)]
+pub struct Addresses {
+    /// For gateways.
+    pub grpc: SocketAddr,
+    /// For status, metrics and the live page.
+    pub admin: SocketAddr,
+    /// For the routing probe.
+    pub probe: Option<SocketAddr>,
+    /// For the Endpoint Picker protocol.
+    pub picker: Option<SocketAddr>,
+}
+
+/// A running agent. Dropping it stops the agent, but may lose the last decision records.
+pub struct Running {
+    /// Where it listens.
+    pub addresses: Addresses,
+    /// The last good config.
+    pub config: watch::Receiver<Arc<Config>>,
+    /// The fleet that gateways are told of.
+    pub fleet: watch::Receiver<Arc<Fleet>>,
+    state: Arc<State>,
+    tasks: JoinSet<()>,
+    election: Option<Election>,
+    candidacy: DropGuard,
+}
+
+impl Running {
+    /// Stops the agent, gives up its Lease and flushes its decisions.
+    pub async fn shutdown(mut self) {
+        self.tasks.shutdown().await;
+        self.state.set_standing(false, false);
+        drop(self.candidacy);
+        if let Some(election) = self.election {
+            let _ = timeout(RESIGN_WAIT, election.released).await;
+        }
+        self.state.decisions.close().await;
+    }
+}
+
+/// Starts an agent. Unless it has a Lease to win first, it returns once host names are resolved
+/// and each replica has had a moment to answer.
+pub async fn start(options: Options) -> Result<Running, Error> {
+    let problems = Problems::default();
+    let exposures = options.exposures();
+    let protects_all = move |config: &Config| {
+        exposures.iter().try_for_each(|exposure| exposure.check(&config.agent))
+    };
+    protects_all(&options.config)?;
+    let certificates = Arc::new(Certificates::load(&options.config.agent, problems.reporter())?);
+    let grpc = options.exposure(Listener::Grpc, options.listen).bind().await?;
+    let probe_listener = options.bind(Listener::Probe, options.probe).await?;
+    let picker = options.bind(Listener::Picker, options.picker).await?;
+    let admin = options.bind_admin().await?;
+    let addresses = Addresses {
+        grpc: grpc.address,
+        admin: admin.address,
+        probe: probe_listener.as_ref().map(|bound| bound.address),
+        picker: picker.as_ref().map(|bound| bound.address),
+    };
+    let decisions = Decisions::open(options.decisions.as_deref()).map_err(|source| {
+        Error::Decisions { path: options.decisions.clone().unwrap_or_default(), source }
+    })?;
+
+    config_watch::log_notes(&options.config, &Config::default());
+    let (config_sender, config) = watch::channel(Arc::new(options.config));
+    let hub = Hub::new(picker.is_some() || probe_listener.is_some());
+    let state = Arc::new(State::new(config.clone(), decisions, hub, problems));
+    let limits =
+        probe::Limits { timeout: options.probe_timeout, concurrency: options.probe_concurrency };
+    let probe = Probe::new(state.clone(), options.probe.map(|_| limits));
+    let candidacy = CancellationToken::new();
+    let election = match &options.lease {
+        Some(lease) => Some(Cluster::connect().await?.lead(lease, candidacy.clone())),
+        None => None,
+    };
+    let leader =
+        election.as_ref().map_or_else(|| watch::channel(true).1, |held| held.leading.clone());
+
+    let mut tasks = JoinSet::new();
+    tasks.spawn(membership::run(state.clone(), probe.clone(), leader));
+    tasks.spawn(hub::keep_publishing(state.clone()));
+    tasks.spawn(hub::keep_time(state.clone()));
+    match options.config_file {
+        Some(file) => {
+            let accept =
+                move |edit: &Config| protects_all(edit).and(server_config(&edit.agent).map(drop));
+            tasks.spawn(config_watch::follow(file, config_sender, state.reporter(), accept))
+        }
+        // To its readers, a channel with no sender means that the agent has stopped.
+        None => tasks.spawn(async move { config_sender.closed().await }),
+    };
+    let mut serve = |bound: Bound, routes| {
+        tasks.spawn(bound.serve(routes, config.clone(), certificates.clone()));
+    };
+    serve(grpc, hub::routes(state.clone()));
+    serve(admin, admin::router(state.clone()));
+    if let Some(bound) = probe_listener {
+        serve(bound, probe::router(probe));
+    }
+    if let Some(bound) = picker {
+        serve(bound, picker::routes(state.clone(), options.picker_fallbacks));
+    }
+
+    if options.lease.is_none() {
+        let _ = timeout(READY_WAIT, state.watch_ready().wait_for(|ready| *ready)).await;
+    }
+    let (fleet, candidacy) = (state.watch_fleet(), candidacy.drop_guard());
+    Ok(Running { addresses, config, fleet, state, tasks, election, candidacy })
+}

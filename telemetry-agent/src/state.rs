@@ -1,0 +1,167 @@
+//! What the agent knows, shared by all its parts.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, timeout};
+use tonic::Status;
+use warmroute_config::Config;
+use warmroute_core::Millis;
+use warmroute_core::change::Change;
+use warmroute_core::fleet::Fleet;
+use warmroute_core::router::Router;
+
+use crate::decisions::Decisions;
+pub(crate) use crate::hub::GatewayInfo;
+use crate::hub::Hub;
+use crate::lock;
+use crate::member::Member;
+use crate::problems::{Problems, Reporter};
+
+/// A leader that is still taking its first look holds a new stream this long.
+const READY_WAIT: Duration = Duration::from_secs(2);
+
+/// Every replica, by its canonical `ip:port`.
+pub(crate) type Members = BTreeMap<String, Arc<Member>>;
+
+pub(crate) struct State {
+    pub(crate) decisions: Decisions,
+    pub(crate) hub: Hub,
+    /// Asks for the fleet to be built again.
+    pub(crate) fleet_changed: Arc<Notify>,
+    /// Asks for signals to go out ahead of their period.
+    pub(crate) signals_changed: Arc<Notify>,
+    router: Mutex<Router>,
+    started: Instant,
+    config: watch::Receiver<Arc<Config>>,
+    fleet: watch::Sender<Arc<Fleet>>,
+    members: Mutex<Arc<Members>>,
+    leader: AtomicBool,
+    ready: watch::Sender<bool>,
+    problems: Problems,
+}
+
+impl State {
+    pub(crate) fn new(
+        config: watch::Receiver<Arc<Config>>,
+        decisions: Decisions,
+        hub: Hub,
+        problems: Problems,
+    ) -> Self {
+        Self {
+            decisions,
+            hub,
+            fleet_changed: Arc::default(),
+            signals_changed: Arc::default(),
+            router: Mutex::new(Router::new(fastrand::u64(1..))),
+            started: Instant::now(),
+            config,
+            fleet: watch::Sender::default(),
+            members: Mutex::default(),
+            leader: AtomicBool::new(false),
+            ready: watch::Sender::new(false),
+            problems,
+        }
+    }
+
+    /// The merged view of every gateway. Hold it briefly: the hub and the picker wait for it.
+    pub(crate) fn router(&self) -> MutexGuard<'_, Router> {
+        lock(&self.router)
+    }
+
+    /// Makes changes of the agent's own. They are shared under the lock, which keeps them in order.
+    pub(crate) fn act<T>(&self, act: impl FnOnce(&mut Router, Millis, &mut Vec<Change>) -> T) -> T {
+        let mut router = self.router();
+        let mut changes = Vec::new();
+        let result = act(&mut router, self.now(), &mut changes);
+        self.hub.share(&changes);
+        result
+    }
+
+    /// The router's clock.
+    pub(crate) fn now(&self) -> Millis {
+        crate::millis(self.started.elapsed())
+    }
+
+    pub(crate) fn config(&self) -> Arc<Config> {
+        self.config.borrow().clone()
+    }
+
+    pub(crate) fn watch_config(&self) -> watch::Receiver<Arc<Config>> {
+        self.config.clone()
+    }
+
+    pub(crate) fn fleet(&self) -> Arc<Fleet> {
+        self.fleet.borrow().clone()
+    }
+
+    pub(crate) fn watch_fleet(&self) -> watch::Receiver<Arc<Fleet>> {
+        self.fleet.subscribe()
+    }
+
+    pub(crate) fn members(&self) -> Vec<Arc<Member>> {
+        let members = lock(&self.members).clone();
+        members.values().cloned().collect()
+    }
+
+    pub(crate) fn member(&self, endpoint: &str) -> Option<Arc<Member>> {
+        lock(&self.members).get(endpoint).cloned()
+    }
+
+    pub(crate) fn gateways(&self) -> Vec<GatewayInfo> {
+        self.hub.gateways()
+    }
+
+    /// Whether it holds the Lease, or needs none.
+    pub(crate) fn is_leader(&self) -> bool {
+        self.leader.load(Ordering::Relaxed)
+    }
+
+    /// Whether it leads and has had its first look at the fleet.
+    pub(crate) fn is_ready(&self) -> bool {
+        *self.ready.borrow()
+    }
+
+    /// Admits a gRPC stream, or says why this agent cannot serve it.
+    pub(crate) async fn wait_until_ready(&self) -> Result<(), Status> {
+        if !self.is_leader() {
+            return Err(Status::unavailable(
+                "this agent is on standby: it does not hold the Lease",
+            ));
+        }
+        match timeout(READY_WAIT, self.watch_ready().wait_for(|ready| *ready)).await {
+            Ok(Ok(_)) => Ok(()),
+            _ => Err(Status::unavailable("this agent is still finding its replicas")),
+        }
+    }
+
+    pub(crate) fn watch_ready(&self) -> watch::Receiver<bool> {
+        self.ready.subscribe()
+    }
+
+    /// The standing faults that belong to no one scrape.
+    pub(crate) fn problems(&self) -> Vec<String> {
+        self.problems.list()
+    }
+
+    pub(crate) fn reporter(&self) -> Reporter {
+        self.problems.reporter()
+    }
+
+    pub(crate) fn set_membership(&self, members: Members, fleet: Fleet) {
+        *lock(&self.members) = Arc::new(members);
+        if **self.fleet.borrow() != fleet {
+            self.router().set_fleet(fleet.clone(), self.now());
+            self.fleet.send_replace(Arc::new(fleet));
+            self.signals_changed.notify_one();
+        }
+    }
+
+    pub(crate) fn set_standing(&self, leader: bool, ready: bool) {
+        self.leader.store(leader, Ordering::Relaxed);
+        self.ready.send_if_modified(|was| std::mem::replace(was, ready) != ready);
+    }
+}
