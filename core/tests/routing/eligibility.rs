@@ -1,0 +1,139 @@
+//! Who may serve a request.
+
+use serde_json::json;
+use warmroute_core::decision::{Exclusion, Reason};
+use warmroute_core::fleet::{Replica, Role};
+use warmroute_core::observation::{Health, Signals};
+use warmroute_core::request::{Api, Usage, id_hash};
+#[cfg(target_arch = "wasm32")]
+use wasm_bindgen_test::wasm_bindgen_test as test;
+
+use crate::bench::*;
+
+#[test]
+fn a_replica_that_cannot_serve_is_excluded_with_its_cause() {
+    type Edit = fn(&mut Replica);
+    let cases: [(Edit, Exclusion); 5] = [
+        (|replica| replica.role = Role::Prefill, Exclusion::PrefillOnly),
+        (|replica| replica.cordoned = true, Exclusion::Cordoned),
+        (|replica| replica.apis = vec![Api::Generate], Exclusion::Api),
+        (|replica| replica.served_models = vec!["other".into()], Exclusion::ModelName),
+        (|replica| replica.context_length = Some(512), Exclusion::ContextLength),
+    ];
+    for (edit, why) in cases {
+        let mut bench = Bench::new(2);
+        bench.edit(|fleet| edit(&mut fleet.pools[0].replicas[0]));
+        let pick = bench.pick(&chat(1, 4_000));
+        assert_eq!(pick.destinations().as_slice(), [endpoint(1)], "{why:?}");
+        let excluded = &pick.decision.excluded[0];
+        assert_eq!((excluded.why, &excluded.endpoints), (why, &vec![endpoint(0)]));
+    }
+}
+
+#[test]
+fn a_prompt_near_the_context_length_is_left_for_the_engine_to_judge() {
+    let mut bench = Bench::new(2);
+    bench.edit(|fleet| fleet.pools[0].replicas[0].context_length = Some(900));
+    assert_eq!(bench.picks(&chat(1, 4_000)), [0, 1]);
+}
+
+#[test]
+fn an_unhealthy_replica_is_avoided_however_warm() {
+    let mut bench = Bench::new(2);
+    let prompt = chat(1, 40_000);
+    bench.serve_on(0, &prompt);
+    bench.observe([Signals { health: Health::Unhealthy, ..idle(0) }]);
+    assert_eq!(bench.picks(&prompt), [1]);
+}
+
+#[test]
+fn a_replica_that_keeps_failing_is_ejected_then_tried_one_request_at_a_time() {
+    let mut bench = Bench::new(2);
+    for seed in 0..3 {
+        let flight = bench.start_on(0, &chat(seed, 40));
+        bench.complete(flight, 500);
+    }
+    bench.serve_on(1, &chat(3, 40_000));
+    assert_eq!(bench.picks(&chat(4, 400)), [1]);
+    bench.wait(2_000);
+    let trial = bench.start(&chat(5, 400));
+    assert_eq!(bench.picks(&chat(6, 400)), [1]);
+    assert_eq!(bench.complete(trial, 200), 0);
+    assert_eq!(bench.picks(&chat(7, 400)), [0]);
+}
+
+#[test]
+fn a_clients_own_errors_eject_no_one() {
+    let mut bench = Bench::new(1);
+    for seed in 0..10 {
+        let flight = bench.start(&chat(seed, 40));
+        bench.complete(flight, 400);
+    }
+    assert!(!bench.router.is_ejected(id(0), bench.now));
+}
+
+#[test]
+fn a_pool_at_its_cap_is_refused_until_a_request_ends() {
+    let mut bench = Bench::new(2);
+    bench.edit(|fleet| fleet.settings.max_requests_per_replica = Some(2));
+    let mut flights: Vec<_> = (0..4).map(|_| bench.start(&chat(1, 4_000))).collect();
+    let refusal = bench.pick(&chat(1, 4_000)).refusal.unwrap();
+    assert_eq!((refusal.status, refusal.retry_after()), (429, Some("1")));
+    let freed = bench.complete(flights.remove(0), 200);
+    assert_eq!(bench.picks(&chat(2, 400)), [freed]);
+}
+
+#[test]
+fn a_continued_response_returns_to_its_replica_even_when_busy_and_stale() {
+    let mut bench = Bench::new(3);
+    let flight = bench.start_on(2, &chat(1, 400));
+    flight.stored(&mut bench.router, id_hash(b"resp_1"), bench.now, &mut bench.changes);
+    bench.finish(flight, Usage::default());
+    bench.observe([Signals { queue_depth: Some(100), ..idle(2) }]);
+    bench.wait(6_000);
+    let mut next = scan(&json!({"model": "m", "messages": []}));
+    next.previous_response = Some(id_hash(b"resp_1"));
+    let pick = bench.pick(&next);
+    assert_eq!(pick.destinations().as_slice(), [endpoint(2)]);
+    assert_eq!(pick.decision.reason, Reason::SessionAffinity);
+}
+
+#[test]
+fn runners_up_have_the_rank_that_the_request_will_name() {
+    let mut bench = Bench::new(2);
+    let ranks = [0, 1].map(|rank| Replica {
+        endpoint: endpoint(0),
+        rank: Some(rank),
+        ..Replica::default()
+    });
+    bench.observe(ranks.iter().map(|rank| Signals { replica: rank.id(), ..idle(0) }));
+    bench.observe([
+        Signals { replica: ranks[0].id(), queue_depth: Some(9), ..idle(0) },
+        Signals { queue_depth: Some(5), ..idle(1) },
+    ]);
+    bench.edit(|fleet| _ = fleet.pools[0].replicas.splice(..1, ranks));
+    let pick = bench.pick(&chat(1, 400));
+    assert_eq!(
+        (pick.rank(), pick.destinations().as_slice()),
+        (Some(1), &[endpoint(0).as_str()][..])
+    );
+}
+
+#[test]
+fn remote_prefill_is_used_only_when_enough_is_uncached() {
+    let mut bench = Bench::new(2);
+    bench.edit(|fleet| {
+        let pool = &mut fleet.pools[0];
+        pool.prefill_sidecar = true;
+        (pool.replicas[0].role, pool.replicas[1].role) = (Role::Prefill, Role::Decode);
+    });
+    let prompt = text(1, 8_000);
+    let pick = bench.pick(&chat_with("m", &[&prompt]));
+    assert_eq!((picked(&pick.decision), pick.prefiller()), (1, Some(endpoint(0).as_str())));
+    let mut flight = bench.begin(pick);
+    assert!(bench.load(0).pending_tokens >= 2_000);
+    assert_eq!((bench.load(1).requests, bench.load(1).pending_tokens), (1, 0));
+    bench.first_token(&mut flight);
+    assert_eq!((bench.load(0).requests, bench.load(1).requests), (0, 1));
+    assert_eq!(bench.pick(&chat_with("m", &[&prompt, "more"])).prefiller(), None);
+}

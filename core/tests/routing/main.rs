@@ -1,0 +1,11 @@
+//! The router as its callers use it: scan a body, pick, and follow the request to its end.
+
+mod bench;
+mod eligibility;
+mod fail_open;
+mod flights;
+#[cfg(not(target_arch = "wasm32"))]
+mod ledger_properties;
+mod prefixes;
+mod sharing;
+mod signals;

@@ -1,0 +1,135 @@
+//! Everything that crosses the wire comes back the same, and a newer peer's additions do no harm.
+
+#![recursion_limit = "256"]
+
+use prost::Message;
+use serde_json::json;
+use warmroute_core::change::{Change, Charge, IndexEntry, IndexShard, Outcome, Ticket};
+use warmroute_core::decision::DecisionRecord;
+use warmroute_core::fleet::{Fleet, ReplicaId};
+use warmroute_core::observation::Signals;
+use warmroute_core::request::Api;
+use warmroute_wire::{
+    append_change, append_record, decode_change, decode_record, encode_change, encode_record, v1,
+};
+
+fn through<Core: From<Wire>, Wire: Message + Default + From<Core>>(value: Core) -> Core {
+    Wire::decode(Wire::from(value).encode_to_vec().as_slice()).unwrap().into()
+}
+
+fn weights() -> serde_json::Value {
+    json!({"uncached": 1.5, "contention": 2.5, "resident": 3.5, "recent": 4.5, "kv_pressure": 5.5, "adapter_load": 6.5})
+}
+
+#[test]
+fn a_fleet_survives() {
+    let fleet: Fleet = serde_json::from_value(json!({
+        "pools": [{
+            "id": "pool_m", "model": "m", "aliases": ["a"], "adapters": ["x"], "catch_all": true,
+            "prefill_sidecar": true,
+            "replicas": [{
+                "endpoint": "[::1]:1", "rank": 0, "backend_ref": "r", "engine": "e", "role": "decode",
+                "weight": 0, "served_models": ["m"], "context_length": 9, "cordoned": true,
+                "apis": ["chat", "completions", "responses", "messages", "embeddings", "generate"],
+            }],
+        }],
+        "settings": {
+            "ttl_ms": 1, "fail_open": "ledger", "shadow": true, "response_headers": false,
+            "trust_selected_model": true, "session_header": "s", "max_requests_per_replica": 2,
+            "ramp_ms": 3, "remote_prefill_min_tokens": 4, "weights": weights(),
+        },
+    }))
+    .unwrap();
+    assert_eq!(through::<_, v1::Fleet>(fleet.clone()), fleet);
+}
+
+#[test]
+fn unknown_stays_distinct_from_zero_in_signals() {
+    let zeros = Signals {
+        queue_depth: Some(0),
+        active_requests: Some(0),
+        kv_usage: Some(0.0),
+        kv_capacity_tokens: Some(0),
+        adapters: Some(Vec::new()),
+        uptime_ms: Some(0),
+        age_ms: Some(0),
+        ..Signals::default()
+    };
+    let signals = vec![zeros, Signals::default()];
+    assert_eq!(through::<_, v1::Observations>(signals.clone()), signals);
+}
+
+#[test]
+fn changes_and_shards_survive() {
+    let ticket = Ticket { writer: u64::MAX, serial: 2 };
+    let replica = ReplicaId(3);
+    let charge = Charge { replica, prompt_tokens: 4, pending_tokens: 5 };
+    for change in [
+        Change::Placed { ticket, charge, marks: vec![6, u64::MAX] },
+        Change::Prefilled(ticket),
+        Change::Released(ticket, Outcome::Neutral),
+        Change::Released(ticket, Outcome::Failed),
+        Change::Pinned { key: 7, replica },
+        Change::Heartbeat { writer: 8, charges: vec![(9, charge)] },
+        Change::Heartbeat { writer: 8, charges: Vec::new() },
+    ] {
+        assert_eq!(decode_change(&encode_change(&change)), Some(change));
+    }
+    let entries = vec![IndexEntry { hash: 1, replica: 0, age_tokens: 2 }];
+    let shard = IndexShard { replicas: vec![(replica, 4)], entries };
+    assert_eq!(through::<_, v1::IndexShard>(shard.clone()), shard);
+}
+
+#[test]
+fn a_record_survives_exactly() {
+    let record: DecisionRecord = serde_json::from_value(json!({
+        "at_unix_ms": 1, "request_id": "r", "session_id": "s", "status": 200, "ttft_ms": 0, "duration_ms": 3,
+        "served": {"endpoint": "e", "backend_ref": "b", "engine": "k"},
+        "usage": {"prompt_tokens": 4, "cached_tokens": 0, "cached_blocks": null, "output_tokens": 5},
+        "decision": {
+            "model": "m", "reason": "session_affinity", "freshness": "stale", "telemetry_age_ms": 6,
+            "prompt_tokens": 7, "candidate_count": 8, "prefiller": "p", "shadow": true, "weights": weights(),
+            "excluded": [{"why": "prefill_only", "count": 1, "endpoints": ["p"]}],
+            "candidates": [{
+                "endpoint": "e", "rank": 1, "backend_ref": "b", "engine": "k", "freshness": "fresh",
+                "telemetry_age_ms": 9, "confidence": 0.1, "cached_tokens": 10, "cost": 0.3, "tie_break": 11,
+                "inputs": {
+                    "uncached_tokens": 0.1, "discounted_tokens": 0.2, "pending_tokens": 0.3, "requests": 0.4,
+                    "resident_tokens": 0.5, "recent_tokens": 0.6, "kv_usage": 0.7, "adapter_missing": true,
+                    "share": 0.8,
+                },
+            }],
+        },
+    }))
+    .unwrap();
+    assert_eq!(decode_record(&encode_record(record.clone())), Some(record));
+}
+
+#[test]
+fn appended_parts_read_as_the_messages_own_fields() {
+    let mut bytes = v1::GatewayMessage { sequence: 7, ..Default::default() }.encode_to_vec();
+    append_change(&mut bytes, b"one");
+    append_record(&mut bytes, &[1; 300]);
+    append_change(&mut bytes, b"two");
+    let message = v1::GatewayMessage::decode(bytes.as_slice()).unwrap();
+    assert_eq!(message.sequence, 7);
+    assert_eq!(
+        (message.changes, message.records),
+        (vec![b"one".to_vec(), b"two".to_vec()], vec![vec![1; 300]])
+    );
+}
+
+#[test]
+fn what_a_newer_peer_adds_is_skipped() {
+    let replica =
+        v1::Replica { apis: vec![99, v1::Api::Chat.into()], role: 99, ..Default::default() };
+    assert_eq!(warmroute_core::fleet::Replica::from(replica).apis, [Api::Chat]);
+
+    const FIELD_15_IS_ONE: [u8; 2] = [15 << 3, 1];
+    let known = Change::Prefilled(Ticket::default());
+    assert_eq!(
+        decode_change(&[encode_change(&known), FIELD_15_IS_ONE.to_vec()].concat()),
+        Some(known)
+    );
+    assert_eq!(decode_change(&FIELD_15_IS_ONE), None);
+}
