@@ -1,0 +1,83 @@
+//! Keeps an exact index for each replica that publishes KV events.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+use warmroute_core::observation::Health;
+use warmroute_engines::kv_events::{Budget, KvIndex, Origin};
+
+use crate::lock;
+use crate::member::Member;
+
+/// Over all replicas.
+const MAX_BLOCKS: usize = 4 << 20;
+const CHECK_PERIOD: Duration = Duration::from_millis(250);
+/// A host that vanishes closes no connection, and a subscriber never writes to find out. So one
+/// is given up when its replica has been down for this long.
+const LONGEST_OUTAGE: Duration = Duration::from_secs(30);
+
+pub(super) struct Indexes {
+    /// By endpoint. Each index lives as long as the task that follows its events.
+    indexes: Mutex<HashMap<String, Weak<KvIndex>>>,
+    budget: Budget,
+}
+
+impl Indexes {
+    pub(super) fn new(keep_blocks: bool) -> Self {
+        let budget = Budget::new(if keep_blocks { MAX_BLOCKS } else { 0 });
+        Self { indexes: Mutex::default(), budget }
+    }
+
+    pub(super) fn get(&self, endpoint: &str) -> Option<Arc<KvIndex>> {
+        lock(&self.indexes).get(endpoint)?.upgrade()
+    }
+
+    pub(super) async fn follow(&self, member: Arc<Member>) {
+        let Some(source) = &member.backend.kv_events else { return };
+        loop {
+            // A scrape has to tell how many ranks there are.
+            let Some(http) = member.http().filter(|_| member.telemetry().report.is_some()) else {
+                sleep(CHECK_PERIOD / 10).await;
+                continue;
+            };
+            let ranks = ranks_of(&member);
+            let index = self.open(&member);
+            let (client, base_url) = (&http.client, &*http.base_url);
+            let origin = Origin { ip: member.addr.ip(), ranks: &ranks, client, base_url };
+            tokio::select! {
+                () = index.follow(source, origin) => return,
+                () = outdated(&member, &ranks) => {}
+            }
+        }
+    }
+
+    fn open(&self, member: &Arc<Member>) -> Arc<KvIndex> {
+        let owner = member.clone();
+        let on_cleared = move |rank| {
+            tracing::info!(replica = owner.endpoint, rank, "the KV cache was cleared");
+            owner.cache_cleared(Some(rank));
+        };
+        let index = Arc::new(KvIndex::new(self.budget.clone(), on_cleared));
+        let mut indexes = lock(&self.indexes);
+        indexes.retain(|_, index| index.strong_count() > 0);
+        indexes.insert(member.endpoint.clone(), Arc::downgrade(&index));
+        index
+    }
+}
+
+fn ranks_of(member: &Member) -> Vec<u32> {
+    member.profile().targets().flatten().collect()
+}
+
+/// Ends when the connections have to be made anew.
+async fn outdated(member: &Member, ranks: &[u32]) {
+    let mut last_up = Instant::now();
+    while last_up.elapsed() < LONGEST_OUTAGE && ranks_of(member) == ranks {
+        sleep(CHECK_PERIOD).await;
+        if member.telemetry().health != Health::Unhealthy {
+            last_up = Instant::now();
+        }
+    }
+}
