@@ -1,0 +1,219 @@
+//! The Endpoint Picker, as agentgateway would call it.
+
+use envoy_types::pb::envoy::extensions::filters::http::ext_proc::v3::processing_mode::BodySendMode;
+use envoy_types::pb::envoy::service::ext_proc::v3::HttpTrailers;
+use envoy_types::pb::envoy::service::ext_proc::v3::processing_request::Request;
+use envoy_types::pb::envoy::service::ext_proc::v3::processing_response::Response;
+use serde_json::{Value, json};
+use tonic_health::pb::HealthCheckRequest;
+use tonic_health::pb::health_check_response::ServingStatus;
+use tonic_health::pb::health_client::HealthClient;
+use warmroute_core::headers::{DESTINATION, POOL, REASON, REPLICA, REQUEST_ID, STRIPPED};
+use warmroute_sim::replica::{Kind, Spec, Telemetry};
+
+use crate::ext_proc::{Call, Headers, Immediate, chunk, streamed};
+use crate::gateway::{Gateway, dial, id, placed};
+use crate::support::*;
+
+async fn picker(config: &Value, fallbacks: usize) -> Agent {
+    let agent = Agent::start_with(config, |options| {
+        options.picker = "127.0.0.1:0".parse().ok();
+        options.picker_fallbacks = fallbacks;
+    });
+    let agent = agent.await;
+    agent.scraped_fleet().await;
+    agent
+}
+
+/// A chat with `model` last, as OpenAI's Python client writes it.
+fn chat(model: &str, text: &str) -> Vec<u8> {
+    let messages = json!([{"role": "user", "content": text}]);
+    format!(r#"{{"stream":true,"messages":{messages},"model":"{model}"}}"#).into()
+}
+
+/// Runs a request to its end. Returns the request's headers and the response's.
+async fn complete(agent: &Agent, body: &[u8]) -> (Headers, Headers) {
+    let mut call = Call::open(agent).await.unwrap();
+    let routed = call.post(&[], body).await.unwrap();
+    let response = call.respond(&routed[DESTINATION]).await;
+    call.stream(b"data: {\"choices\":[]}\n\n", false).await;
+    call.stream(b"", true).await;
+    (routed, response)
+}
+
+async fn refusal(agent: &Agent, body: &[u8]) -> Immediate {
+    Call::open(agent).await.unwrap().post(&[], body).await.unwrap_err()
+}
+
+#[tokio::test]
+async fn chats_spread_and_each_returns_to_its_replica() {
+    let replicas = [vllm(), vllm(), vllm()];
+    let agent = picker(&pool(&replicas.each_ref()), 0).await;
+    let mut homes = Vec::new();
+    for name in ["first ", "second ", "third "] {
+        let text = name.repeat(30_000);
+        let (routed, response) = complete(&agent, &chat(MODEL, &text)).await;
+        assert_eq!(response[REQUEST_ID], routed[REQUEST_ID]);
+        let (_, next) = complete(&agent, &chat(MODEL, &(text + "and more"))).await;
+        assert_eq!((&next[REPLICA], &*next[REASON]), (&routed[DESTINATION], "prefix_affinity"));
+        homes.push(routed[DESTINATION].clone());
+    }
+    assert!(replicas.iter().all(|replica| homes.contains(&endpoint(replica))), "{homes:?}");
+}
+
+#[tokio::test]
+async fn a_clients_routing_headers_are_overwritten_or_removed_even_in_shadow_mode() {
+    let only = vllm();
+    let forged = STRIPPED.map(|name| (name, "forged"));
+    for shadow in [false, true] {
+        let agent = picker(&config(&[model(MODEL, &[&only])], json!({"shadow": shadow})), 0).await;
+        let routed = Call::open(&agent).await.unwrap().post(&forged, b"not json").await.unwrap();
+        assert!(routed.values().all(|value| value != "forged"), "{routed:?}");
+        assert_eq!(routed.get(DESTINATION), (!shadow).then(|| endpoint(&only)).as_ref());
+        assert_eq!(routed[POOL], "pool_simulated");
+    }
+}
+
+#[tokio::test]
+async fn stale_or_unhealthy_replicas_still_get_a_pick() {
+    let only = vllm();
+    let agent =
+        picker(&config(&[model(MODEL, &[&only])], json!({"ttl": "1s", "scrape_timeout": "5m"})), 0)
+            .await;
+    let picked_for = async |reason: &str| {
+        let (routed, response) = complete(&agent, &chat(MODEL, "hello")).await;
+        assert_eq!(routed[DESTINATION], endpoint(&only));
+        response[REASON] == reason
+    };
+    only.set_telemetry(Telemetry::Stalled);
+    until("stale telemetry", async || picked_for("stale_telemetry").await).await;
+    only.kill();
+    until("an unhealthy pool", async || picked_for("all_unhealthy").await).await;
+}
+
+#[tokio::test]
+async fn a_prompt_that_fits_no_replica_is_left_for_a_replica_to_refuse() {
+    let small = replica(Spec { context_length: 64, ..Spec::quick(Kind::Vllm) });
+    let agent = picker(&pool(&[&small]), 0).await;
+    let (routed, response) = complete(&agent, &chat(MODEL, &"word ".repeat(1000))).await;
+    assert_eq!(
+        (&routed[DESTINATION], &*response[REASON]),
+        (&endpoint(&small), "no_backend_candidates")
+    );
+}
+
+#[tokio::test]
+async fn a_pick_and_its_fallbacks_stay_inside_the_subset() {
+    let replicas = [vllm(), vllm(), vllm()];
+    let agent = picker(&pool(&replicas.each_ref()), 2).await;
+    let within = async |subset: &[String]| {
+        let mut call = Call::open(&agent).await.unwrap();
+        call.subset = Some(subset.into());
+        let routed =
+            call.post(&[], &chat(MODEL, "hello")).await.map_err(|refusal| refusal.status)?;
+        Ok(routed[DESTINATION]
+            .split(',')
+            .map(String::from)
+            .collect::<std::collections::BTreeSet<_>>())
+    };
+    let all = replicas.each_ref().map(endpoint);
+    assert_eq!(within(&all[..2]).await, Ok(all[..2].iter().cloned().collect()));
+    assert_eq!(within(&["127.0.0.1".into()]).await, Ok(all.into()));
+    assert_eq!(within(&[]).await, Err(503));
+    assert_eq!(within(&["not an address".into()]).await, Err(503));
+}
+
+#[tokio::test]
+async fn the_picker_and_gateways_share_one_ledger() {
+    let (busy, idle) = (vllm(), vllm());
+    let agent = picker(&pool(&[&busy, &idle]), 0).await;
+    let mut gateway = Gateway::join(&agent, 1).await;
+    assert!(gateway.last.has_peers);
+    let load: Vec<_> = (1..=500).map(|serial| placed(1, serial, &busy, vec![])).collect();
+    gateway.share(&load).await;
+
+    let mut call = Call::open(&agent).await.unwrap();
+    assert_eq!(call.post(&[], &chat(MODEL, "hello")).await.unwrap()[DESTINATION], endpoint(&idle));
+    gateway.until("the charge", |gateway| gateway.router.load(id(&idle)).requests == 1).await;
+    assert_eq!(call.respond(&endpoint(&busy)).await[REPLICA], endpoint(&busy));
+    gateway.until("the retry", |gateway| gateway.router.load(id(&busy)).requests == 501).await;
+    assert_eq!(gateway.router.load(id(&idle)).requests, 0);
+    drop(call);
+    gateway.until("the release", |gateway| gateway.router.in_flight() == 500).await;
+}
+
+#[tokio::test]
+async fn requests_that_cannot_be_routed_get_openai_errors() {
+    let (first, second) = (vllm(), vllm());
+    let models = [model(MODEL, &[&first]), model("second", &[&second])];
+    let agent = picker(&config(&models, json!({"max_requests_per_replica": 1})), 0).await;
+    let unknown = refusal(&agent, &chat("absent", "hello")).await;
+    assert_eq!((unknown.status, &unknown.body["error"]["code"]), (404, &json!("model_not_found")));
+    assert_eq!(refusal(&agent, b"{").await.status, 400);
+
+    let mut running = Call::open(&agent).await.unwrap();
+    running.post(&[], &chat(MODEL, "hello")).await.unwrap();
+    let shed = refusal(&agent, &chat(MODEL, "hello")).await;
+    assert_eq!((shed.status, &*shed.headers["retry-after"]), (429, "1"));
+
+    let mut listing = Call::open(&agent).await.unwrap();
+    listing.head("GET", "/v1/models?x=1", &[]);
+    let listed = listing.routed().await.unwrap_err();
+    assert_eq!((listed.status, &listed.body["data"][1]["id"]), (200, &json!("second")));
+}
+
+#[tokio::test]
+async fn a_body_past_the_limit_is_picked_early_or_refused_if_its_model_comes_too_late() {
+    let (first, second) = (vllm(), vllm());
+    let agent =
+        picker(&config(&[model(MODEL, &[&first]), model("second", &[&second])], json!({})), 0)
+            .await;
+    let padding = " ".repeat(33 << 20);
+    let model_last = format!(r#"{{"padding":"{padding}","model":"second"}}"#);
+    assert_eq!(refusal(&agent, model_last.as_bytes()).await.status, 413);
+    let model_first = format!(r#"{{"model":"second","padding":"{padding}"}}"#);
+    assert_eq!(complete(&agent, model_first.as_bytes()).await.0[DESTINATION], endpoint(&second));
+}
+
+#[tokio::test]
+async fn trailers_end_a_body() {
+    let only = vllm();
+    let agent = picker(&pool(&[&only]), 0).await;
+    let (mut call, body) = (Call::open(&agent).await.unwrap(), chat(MODEL, "hello"));
+    call.head("POST", "/v1/chat/completions", &[]);
+    call.send(Request::RequestBody(chunk(&body, false)));
+    call.send(Request::RequestTrailers(HttpTrailers::default()));
+    assert_eq!(call.routed().await.unwrap()[DESTINATION], endpoint(&only));
+    let Response::RequestBody(answer) = call.next().await else { panic!("not the body") };
+    let echoed = streamed(answer);
+    assert_eq!((echoed.body, echoed.end_of_stream), (body, false));
+    assert!(matches!(call.next().await, Response::RequestTrailers(_)));
+    call.respond(&endpoint(&only)).await;
+    call.send(Request::ResponseTrailers(HttpTrailers::default()));
+    assert!(matches!(call.next().await, Response::ResponseTrailers(_)));
+}
+
+#[tokio::test]
+async fn a_gateway_that_is_not_full_duplex_gets_its_pick_without_sending_a_body() {
+    let only = vllm();
+    let agent = picker(&pool(&[&only]), 0).await;
+    let mut call = Call::open(&agent).await.unwrap();
+    call.mode = BodySendMode::Buffered;
+    call.head("POST", "/v1/chat/completions", &[]);
+    assert_eq!(call.routed().await.unwrap()[DESTINATION], endpoint(&only));
+    call.send(Request::RequestBody(chunk(b"{}", true)));
+    assert_eq!(call.next().await, Response::RequestBody(Default::default()));
+}
+
+#[tokio::test]
+async fn health_checks_know_the_protocols_services() {
+    let only = vllm();
+    let agent = picker(&pool(&[&only]), 0).await;
+    let mut client = HealthClient::new(dial(agent.running.addresses.picker.unwrap()).await);
+    let mut check =
+        async |service: &str| client.check(HealthCheckRequest { service: service.into() }).await;
+    for service in ["liveness", "readiness", "envoy.service.ext_proc.v3.ExternalProcessor", ""] {
+        assert_eq!(check(service).await.unwrap().get_ref().status(), ServingStatus::Serving);
+    }
+    assert_eq!(check("other").await.unwrap_err().code(), tonic::Code::NotFound);
+}
