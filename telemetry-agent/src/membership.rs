@@ -29,7 +29,6 @@ pub(crate) async fn run(state: Arc<State>, probe: Arc<Probe>, mut leader: watch:
         reporter: state.reporter(),
         state: state.clone(),
         probe,
-        scrapers: tokio_util::task::LocalPoolHandle::new(2),
         sources: HashMap::new(),
         scraped: BTreeMap::new(),
     };
@@ -50,7 +49,6 @@ pub(crate) async fn run(state: Arc<State>, probe: Arc<Probe>, mut leader: watch:
 struct Membership {
     state: Arc<State>,
     probe: Arc<Probe>,
-    scrapers: tokio_util::task::LocalPoolHandle,
     reporter: Reporter,
     sources: HashMap<Source, Discovery>,
     scraped: BTreeMap<String, Scraped>,
@@ -155,10 +153,7 @@ impl Membership {
     fn start(&self, member: Member, joins_by: Instant) -> Scraped {
         let member = Arc::new(member);
         let tasks = [
-            {
-                let (member, state) = (member.clone(), self.state.clone());
-                self.scrapers.spawn_pinned(|| scrape::run(member, state))
-            },
+            tokio::spawn(scrape::run(member.clone(), self.state.clone())),
             tokio::spawn(self.probe.clone().follow(member.clone())),
         ];
         Scraped { member, joins_by, _tasks: tasks.map(AbortOnDropHandle::new) }
