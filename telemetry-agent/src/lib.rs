@@ -1,9 +1,9 @@
 //! The telemetry agent. It finds and scrapes replicas, passes state between gateways, and serves
 //! the admin page, the routing probe and the Endpoint Picker from the merged view.
 
-mod admin;
+pub mod admin;
 mod config_watch;
-mod decisions;
+pub mod decisions;
 mod discovery;
 mod dns;
 mod error;
