@@ -9,21 +9,22 @@ use nix::unistd::Pid;
 use tempfile::NamedTempFile;
 
 const START_LIMIT: Duration = Duration::from_secs(120);
-const STOP_LIMIT: Duration = Duration::from_secs(3);
+const STOP_LIMIT: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(50);
 
 pub(crate) struct Process {
     child: Child,
     log: NamedTempFile,
+    stop_signal: Signal,
 }
 
 impl Process {
-    pub(crate) fn spawn(command: &mut Command) -> anyhow::Result<Self> {
+    pub(crate) fn spawn(command: &mut Command, stop_signal: Signal) -> anyhow::Result<Self> {
         let log = NamedTempFile::new()?;
         let output = || log.as_file().try_clone();
         let child = command.stdin(Stdio::null()).stdout(output()?).stderr(output()?).spawn();
         let program = command.get_program().display();
-        Ok(Self { child: child.with_context(|| format!("cannot run {program}"))?, log })
+        Ok(Self { child: child.with_context(|| format!("cannot run {program}"))?, log, stop_signal })
     }
 
     /// All that it has printed.
@@ -49,11 +50,10 @@ impl Process {
 }
 
 impl Drop for Process {
-    /// Asks first, so that `warmroute up` can remove its files.
     fn drop(&mut self) {
         let running = |child: &mut Child| matches!(child.try_wait(), Ok(None));
         if running(&mut self.child) {
-            let _ = kill(Pid::from_raw(self.child.id().cast_signed()), Signal::SIGTERM);
+            let _ = kill(Pid::from_raw(self.child.id().cast_signed()), self.stop_signal);
         }
         let start = Instant::now();
         while running(&mut self.child) && start.elapsed() < STOP_LIMIT {

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Duration;
 
 use anyhow::Context;
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use warmroute_core::headers::FRESHNESS;
 use warmroute_envoy::plain;
@@ -84,7 +85,11 @@ impl Router {
                 for (flag, seconds) in SMG_PERIODS {
                     command.arg(flag).arg((seconds / speedup).round().max(1.0).to_string());
                 }
-                rival(&mut command, fleet).await?
+                let mut running = rival(&mut command, fleet).await?;
+                // Until it has polled every replica, it floods those that it has polled.
+                let polled = async |_: &Process| fleet.iter().all(|it| it.hits("/v1/loads") > 0);
+                running.processes[0].until(polled).await?;
+                running
             }
             Self::SglangRouter => {
                 rival(installed("python").args(["-m", "sglang_router.launch_router"]), fleet)
@@ -113,7 +118,7 @@ async fn warmroute(
                 .args(["--admin", "127.0.0.1:0", "--backend"])
                 .args(fleet.iter().map(Replica::url)),
         };
-        let mut process = Process::spawn(&mut command)?;
+        let mut process = Process::spawn(&mut command, Signal::SIGTERM)?;
         process.until(async |up| up.log().lines().any(|line| line == "ready")).await?;
         let gateway = listener(&process, "listen")?;
         // This prompt is shorter than a block, so the replicas stay cold.
@@ -153,7 +158,8 @@ async fn rival(command: &mut Command, fleet: &[Replica]) -> anyhow::Result<Runni
         .args(["--prometheus-port", &free_address()?.port().to_string()])
         .args(["--worker-startup-check-interval", "1", "--log-level", "error", "--worker-urls"])
         .args(fleet.iter().map(Replica::url));
-    let mut process = Process::spawn(command)?;
+    // They leave nothing behind, and a graceful stop lingers for seconds.
+    let mut process = Process::spawn(command, Signal::SIGKILL)?;
     let client = client(PATIENCE)?;
     let healthy_workers = async || {
         let reply = client.get(format!("http://{gateway}/workers")).send().await.ok()?;
