@@ -11,10 +11,11 @@ TOOLS := $(CURDIR)/.tools
 TARGET := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)
 DEBUG_BIN := $(TARGET)/debug/warmroute
 RELEASE_BIN := $(TARGET)/release/warmroute
+END_TO_END := $(filter-out abi,$(basename $(notdir $(wildcard tests/tests/*))))
 
 include $(sort $(wildcard mk/*.mk))
 
-.PHONY: help build debug demo test
+.PHONY: help build debug demo test test-oldest-envoy
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | sort | expand -t 18
@@ -30,3 +31,6 @@ demo: build envoy ## Compare warmroute with Envoy's own balancer on simulated re
 
 test: debug envoy ## Run every test that needs nothing more than Envoy
 	cargo test --locked --workspace --no-fail-fast
+
+test-oldest-envoy: debug $(TOOLS)/envoy/oldest ## Run the end-to-end tests on the oldest supported Envoy
+	ENVOY_BIN=$(TOOLS)/envoy/oldest cargo test --locked --workspace --no-fail-fast $(END_TO_END:%=--test %)

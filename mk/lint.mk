@@ -1,0 +1,18 @@
+LINT_PYTHON := $(TOOLS)/python/lint/bin
+LINT_CONDA := $(TOOLS)/conda/lint/bin
+
+.PHONY: lint lint-rust lint-scripts
+
+lint: lint-scripts lint-rust ## Check formatting, lints, types and licences
+
+lint-rust: wasm-target $(TOOLS)/conda/lint/installed
+	cargo fmt --all --check
+	$(LINT_CONDA)/cargo-deny --locked check licenses sources
+	cargo clippy --locked --package warmroute-filter --target wasm32-wasip1 -- --deny warnings
+	cargo clippy --locked --workspace --all-targets -- --deny warnings
+
+lint-scripts: $(TOOLS)/python/lint/installed $(TOOLS)/conda/lint/installed
+	$(LINT_CONDA)/shellcheck .ci/run $$(git ls-files '*.sh')
+	$(LINT_PYTHON)/ruff check .
+	$(LINT_PYTHON)/ruff format --check .
+	for file in $$(git ls-files '*.py' ':!:*tests/*'); do $(LINT_PYTHON)/mypy "$$file"; done
