@@ -99,6 +99,15 @@ impl Lexer {
                     }
                 }
                 State::Failed => break,
+                State::Value | State::ValueOrClose
+                    if reader.expects_message()
+                        && let Some((role, content)) = usual_opening(input) =>
+                {
+                    input = content;
+                    self.open(Container::Object, reader);
+                    reader.begin_content(role);
+                    State::InString
+                }
                 _ => {
                     let Some((&byte, rest)) = input.split_first() else { break };
                     let next = self.punctuation(state, byte, reader);
@@ -168,6 +177,25 @@ impl Lexer {
         reader.close();
         State::CommaOrClose
     }
+}
+
+/// Splits the start of a message, as most clients write it, into its role and what follows the
+/// content's opening quote. This halves the cost of a short message.
+#[inline(always)]
+fn usual_opening(input: &[u8]) -> Option<(&'static [u8], &[u8])> {
+    let rest = after(input, br#"{"role":"#)?;
+    let (role, rest): (&[u8], _) = match after(rest, br#""user","#) {
+        Some(rest) => (b"user", rest),
+        None => (b"assistant", after(rest, br#""assistant","#)?),
+    };
+    Some((role, after(after(rest, br#""content":"#)?, b"\"")?))
+}
+
+/// What follows `expected`, which may come after a space.
+#[inline(always)]
+fn after<'a, const N: usize>(input: &'a [u8], expected: &[u8; N]) -> Option<&'a [u8]> {
+    let ([b' ', input @ ..] | input) = input;
+    input.split_first_chunk().filter(|(start, _)| *start == expected).map(|(_, rest)| rest)
 }
 
 /// Saves a round of the loop when the usual byte comes next.

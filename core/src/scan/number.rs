@@ -29,29 +29,34 @@ pub(super) struct Number {
 
 impl Number {
     /// Consumes the bytes that continue the number. It has ended unless `input` is left empty.
-    #[inline]
+    #[inline(always)]
     pub(super) fn read(&mut self, input: &mut &[u8]) {
         use Phase::*;
-        while let Some((&byte, rest)) = input.split_first() {
-            self.phase = match (self.phase, byte) {
-                (Integer | Fraction | Exponent, b'0'..=b'9') => self.phase,
-                (Nothing | Minus, b'1'..=b'9') => Integer,
-                (Nothing | Minus, b'0') => Zero,
-                (Nothing, b'-') => Minus,
-                (Zero | Integer, b'.') => Point,
-                (Point, b'0'..=b'9') => Fraction,
-                (Zero | Integer | Fraction, b'e' | b'E') => E,
-                (E, b'+' | b'-') => ExponentSign,
-                (E | ExponentSign, b'0'..=b'9') => Exponent,
-                _ => return,
+        let (mut rest, mut value) = (*input, self.value);
+        let append = |value: u64, digit: u8| value.wrapping_mul(10).wrapping_add(u64::from(digit & 0xF));
+        loop {
+            if matches!(self.phase, Integer | Fraction | Exponent) {
+                while let [digit @ b'0'..=b'9', after @ ..] = rest {
+                    (rest, value) = (after, append(value, *digit));
+                }
+            }
+            let Some((&byte, after)) = rest.split_first() else { break };
+            self.phase = match (byte, self.phase) {
+                (b'1'..=b'9', Nothing | Minus) => Integer,
+                (b'0', Nothing | Minus) => Zero,
+                (b'-', Nothing) => Minus,
+                (b'.', Zero | Integer) => Point,
+                (b'0'..=b'9', Point) => Fraction,
+                (b'e' | b'E', Zero | Integer | Fraction) => E,
+                (b'+' | b'-', E) => ExponentSign,
+                (b'0'..=b'9', E | ExponentSign) => Exponent,
+                _ => break,
             };
-            self.value = match byte {
-                b'0'..=b'9' => self.value.wrapping_mul(10).wrapping_add(u64::from(byte - b'0')),
-                _ => mix(self.value, u64::from(byte)),
-            };
-            self.len = self.len.saturating_add(1);
-            *input = rest;
+            value = if byte.is_ascii_digit() { append(value, byte) } else { mix(value, byte.into()) };
+            rest = after;
         }
+        self.len = self.len.saturating_add((input.len() - rest.len()) as u32);
+        (*input, self.value) = (rest, value);
     }
 
     /// Whether a number may end here.

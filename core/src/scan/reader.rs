@@ -121,6 +121,18 @@ impl Reader {
         }
     }
 
+    #[inline]
+    pub(super) fn expects_message(&self) -> bool {
+        self.top.next == Slot::Message
+    }
+
+    /// Takes a message's role and the key of its content in one step.
+    #[inline]
+    pub(super) fn begin_content(&mut self, role: &[u8]) {
+        self.prompt.set_role(role);
+        (self.top.next, self.top.key) = (Slot::Content, CONTENT_KEY);
+    }
+
     pub(super) fn key_block(&mut self, block: &[u8]) {
         self.blocks.push(Digest::of(block));
     }

@@ -81,14 +81,21 @@ impl Decoder {
                     (*input, self.len, self.offset) = (after, 0, 0);
                     return Step::End(self.buffer.get(..len).unwrap_or_default());
                 }
-                [b'\\', ..] => match unescape(rest) {
-                    Escape::Char(char, used) => {
-                        len += self.write(len, char);
-                        rest = rest.get(used..).unwrap_or_default();
+                [b'\\', ..] => {
+                    while len < limit && rest.first() == Some(&b'\\') {
+                        match unescape(rest) {
+                            Escape::Char(char, used) => {
+                                len += self.write(len, char);
+                                rest = rest.get(used..).unwrap_or_default();
+                            }
+                            Escape::Cut => {
+                                self.cut_escape.extend_from_slice(rest);
+                                rest = &[];
+                            }
+                            Escape::Invalid => return Step::Invalid,
+                        }
                     }
-                    Escape::Cut => self.cut_escape.extend(std::mem::take(&mut rest)),
-                    Escape::Invalid => return Step::Invalid,
-                },
+                }
                 [..0x20, ..] => return Step::Invalid,
                 [byte, after @ ..] => {
                     if let Some(room) = self.buffer.get_mut(len) {
@@ -194,17 +201,17 @@ fn unescape(input: &[u8]) -> Escape {
 }
 
 /// A lone surrogate becomes U+FFFD: clients that cut text send them, and Python engines take them.
-#[inline]
+#[inline(always)]
 fn unescape_unicode(input: &[u8]) -> Escape {
     let Some(([_, _, digits @ ..], after)) = input.split_first_chunk::<6>() else {
         return Escape::Cut;
     };
-    let Some(unit) = hex(digits) else { return Escape::Invalid };
+    let Some(unit) = hex(*digits) else { return Escape::Invalid };
     let char = |code| char::from_u32(code).unwrap_or(char::REPLACEMENT_CHARACTER);
     if (0xD800..0xDC00).contains(&unit) {
         match *after {
             [b'\\', b'u', a, b, c, d, ..] => {
-                if let Some(low @ 0xDC00..0xE000) = hex(&[a, b, c, d]) {
+                if let Some(low @ 0xDC00..0xE000) = hex([a, b, c, d]) {
                     let code = 0x1_0000 + ((unit - 0xD800) << 10) + (low - 0xDC00);
                     return Escape::Char(char(code), MAX_ESCAPE);
                 }
@@ -218,11 +225,16 @@ fn unescape_unicode(input: &[u8]) -> Escape {
 
 /// Free of branches, since text in most scripts is all `\u` escapes when Python writes it.
 #[inline(always)]
-fn hex(digits: &[u8; 4]) -> Option<u32> {
-    let (mut value, mut valid) = (0, true);
-    for digit in digits {
-        valid &= digit.is_ascii_hexdigit();
-        value = value << 4 | u32::from((digit & 0xF) + 9 * (digit >> 6));
-    }
-    valid.then_some(value)
+fn hex(digits: [u8; 4]) -> Option<u32> {
+    const ONES: u32 = 0x0101_0101;
+    let bytes = u32::from_be_bytes(digits);
+    // The top bit of each byte says whether it lies in the range, given that it is ASCII.
+    let within = |bytes: u32, low: u32, high: u32| {
+        bytes.wrapping_add(ONES * (0x80 - low)) & !bytes.wrapping_add(ONES * (0x7F - high))
+    };
+    let letters = within(bytes | (ONES * 0x20), 0x61, 0x66) & (ONES * 0x80);
+    let valid = (letters | within(bytes, 0x30, 0x39)) & !bytes & (ONES * 0x80) == ONES * 0x80;
+    let nibbles = (bytes & (ONES * 0xF)) + (letters >> 7) * 9;
+    let pairs = (nibbles | nibbles >> 4) & 0x00FF_00FF;
+    valid.then_some((pairs | pairs >> 8) & 0xFFFF)
 }
