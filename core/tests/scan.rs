@@ -339,5 +339,5 @@ fn an_unfinished_body_gives_the_marks_that_are_certain() {
 fn hashes_are_the_same_everywhere() {
     let body = json!({"cache_salt": "s", "tools": [{"a": [1.5, true, null]}],
         "messages": [user(prose(70_000)), user("é😀\"\\")]});
-    assert_eq!(scan(Api::Chat, body).marks.last().unwrap().hash, 18_107_057_294_956_921_217);
+    assert_eq!(scan(Api::Chat, body).marks.last().unwrap().hash, 17_519_406_110_012_719_109);
 }

@@ -1,6 +1,7 @@
 //! Hashes of whole JSON values, in which the order of an array counts and that of keys does not.
 
 use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh64::xxh64;
 
 /// What an image, audio clip or file costs, whatever its size: about 512 tokens.
 const MEDIA_BYTES: u32 = 2048;
@@ -38,7 +39,9 @@ impl Digest {
     /// The digest of at most a block of text.
     #[inline]
     pub(super) fn of(text: &[u8]) -> Self {
-        Self::new(xxh3_64(text), text.len() as u32)
+        // On short input XXH3 spends its time on 128-bit products, which wasm has to emulate.
+        let hash = if (9..=256).contains(&text.len()) { xxh64(text, 0) } else { xxh3_64(text) };
+        Self::new(hash, text.len() as u32)
     }
 
     pub(super) const fn new(hash: u64, bytes: u32) -> Self {

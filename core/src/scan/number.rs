@@ -33,7 +33,8 @@ impl Number {
     pub(super) fn read(&mut self, input: &mut &[u8]) {
         use Phase::*;
         let (mut rest, mut value) = (*input, self.value);
-        let append = |value: u64, digit: u8| value.wrapping_mul(10).wrapping_add(u64::from(digit & 0xF));
+        let append =
+            |value: u64, digit: u8| value.wrapping_mul(10).wrapping_add(u64::from(digit & 0xF));
         loop {
             if matches!(self.phase, Integer | Fraction | Exponent) {
                 while let [digit @ b'0'..=b'9', after @ ..] = rest {
@@ -52,7 +53,8 @@ impl Number {
                 (b'0'..=b'9', E | ExponentSign) => Exponent,
                 _ => break,
             };
-            value = if byte.is_ascii_digit() { append(value, byte) } else { mix(value, byte.into()) };
+            value =
+                if byte.is_ascii_digit() { append(value, byte) } else { mix(value, byte.into()) };
             rest = after;
         }
         self.len = self.len.saturating_add((input.len() - rest.len()) as u32);
