@@ -1,1 +1,18 @@
-//! A proxy-wasm host that runs the built module.
+//! A small proxy-wasm 0.2.1 host, on wasmi, that runs the built filter.
+//!
+//! It stages what real Envoy cannot: a clock that stops or jumps, a write that loses a race, a VM
+//! that dies, a host call that fails. The upstream test framework cannot load this filter, as it
+//! has no WASI, shared data, gRPC streams or metrics. Where the ABI leaves a choice, this host
+//! does as Envoy does. A trap in the module fails the test.
+
+mod calls;
+mod host;
+mod module;
+mod request;
+mod stream;
+mod vm;
+
+pub use host::{Host, Status};
+pub use request::{Headers, LocalReply, Request};
+pub use stream::Stream;
+pub use vm::Vm;

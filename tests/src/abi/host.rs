@@ -1,0 +1,177 @@
+//! What the VMs of one Envoy process share: the clocks, shared data, stats and the log.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use super::stream::{Stream, StreamState};
+use super::vm::Vm;
+
+/// The result of a host call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the ABI's own names")]
+pub enum Status {
+    Ok = 0,
+    NotFound = 1,
+    BadArgument = 2,
+    ParseFailure = 4,
+    CasMismatch = 8,
+    InternalFailure = 10,
+}
+
+#[derive(Default)]
+pub(super) struct Process {
+    pub(super) monotonic_ms: u64,
+    pub(super) wall_ms: u64,
+    /// Each value with its CAS number.
+    pub(super) shared: BTreeMap<String, (Vec<u8>, u32)>,
+    pub(super) last_cas: u32,
+    pub(super) cas_conflicts: usize,
+    pub(super) stats: Vec<(String, u64)>,
+    pub(super) log: Vec<String>,
+    pub(super) streams: Vec<Rc<RefCell<StreamState>>>,
+    pub(super) failing: BTreeMap<String, Status>,
+    pub(super) calls: BTreeMap<&'static str, usize>,
+    pub(super) interruption: Option<Interruption>,
+    pub(super) random: Option<fastrand::Rng>,
+}
+
+/// Something to run between two of a VM's shared-data calls, as another thread might.
+pub(super) struct Interruption {
+    pub(super) calls_to_go: usize,
+    pub(super) action: Box<dyn FnOnce()>,
+}
+
+/// One Envoy process. Time passes only when a test says so.
+pub struct Host {
+    process: Rc<RefCell<Process>>,
+    vms: RefCell<Vec<Vm>>,
+}
+
+impl Default for Host {
+    fn default() -> Self {
+        let process =
+            Process { monotonic_ms: 1_000_000, wall_ms: 1_800_000_000_000, ..Process::default() };
+        Self { process: Rc::new(RefCell::new(process)), vms: RefCell::default() }
+    }
+}
+
+impl Host {
+    /// Starts a VM, as for a worker or after a swap. `None` if the module refuses `config`.
+    pub fn start_vm(&self, config: &str) -> Option<Vm> {
+        let vm = Vm::instantiate(Rc::clone(&self.process));
+        vm.configure(config).then(|| {
+            self.vms.borrow_mut().push(vm.clone());
+            vm
+        })
+    }
+
+    /// Lets time pass, running each tick that falls due.
+    pub fn advance(&self, ms: u64) {
+        let end = self.now_ms() + ms;
+        self.vms.borrow_mut().retain(Vm::is_alive);
+        let vms = self.vms.borrow().clone();
+        while let Some(due) = vms.iter().filter_map(Vm::next_tick).min().filter(|due| *due <= end) {
+            self.stall(due.saturating_sub(self.now_ms()));
+            vms.iter().for_each(Vm::run_due_ticks);
+        }
+        self.stall(end - self.now_ms());
+    }
+
+    /// Lets time pass with no tick, as when the whole process is held up.
+    pub fn stall(&self, ms: u64) {
+        let mut process = self.process.borrow_mut();
+        process.monotonic_ms += ms;
+        process.wall_ms += ms;
+    }
+
+    /// Steps the wall clock alone, as a time daemon does.
+    pub fn step_wall_clock(&self, ms: i64) {
+        let mut process = self.process.borrow_mut();
+        process.wall_ms = process.wall_ms.saturating_add_signed(ms);
+    }
+
+    /// The monotonic clock.
+    pub fn now_ms(&self) -> u64 {
+        self.process.borrow().monotonic_ms
+    }
+
+    /// A copy of the shared data.
+    pub fn shared_data(&self) -> BTreeMap<String, Vec<u8>> {
+        let process = self.process.borrow();
+        process.shared.iter().map(|(key, (value, _))| (key.clone(), value.clone())).collect()
+    }
+
+    /// Writes shared data, as another module would.
+    pub fn set_shared_data(&self, key: &str, value: Vec<u8>) {
+        self.process.borrow_mut().store(key.to_owned(), value);
+    }
+
+    /// Runs `action` once, after `calls` more calls that get or set shared data.
+    pub fn interrupt_after(&self, calls: usize, action: impl FnOnce() + 'static) {
+        let interruption = Interruption { calls_to_go: calls, action: Box::new(action) };
+        self.process.borrow_mut().interruption = Some(interruption);
+    }
+
+    /// Withdraws an interruption, and says whether it had yet to run.
+    pub fn cancel_interruption(&self) -> bool {
+        self.process.borrow_mut().interruption.take().is_some()
+    }
+
+    /// How many writes have lost a race.
+    pub fn cas_conflicts(&self) -> usize {
+        self.process.borrow().cas_conflicts
+    }
+
+    /// Makes a host call, such as `proxy_grpc_send`, fail until [`Host::repair`].
+    pub fn fail(&self, call: &str, status: Status) {
+        self.process.borrow_mut().failing.insert(call.to_owned(), status);
+    }
+
+    /// Makes every host call work again.
+    pub fn repair(&self) {
+        self.process.borrow_mut().failing.clear();
+    }
+
+    /// How often each host call has been made.
+    pub fn calls(&self) -> BTreeMap<&'static str, usize> {
+        self.process.borrow().calls.clone()
+    }
+
+    /// Every stat by name.
+    pub fn stats(&self) -> BTreeMap<String, u64> {
+        self.process.borrow().stats.iter().cloned().collect()
+    }
+
+    /// All that the module has logged.
+    pub fn log(&self) -> Vec<String> {
+        self.process.borrow().log.clone()
+    }
+
+    /// Every gRPC stream that has been opened, oldest first.
+    pub fn streams(&self) -> Vec<Stream> {
+        let states = self.process.borrow().streams.clone();
+        states.into_iter().map(Stream::new).collect()
+    }
+
+    /// The streams that are open now.
+    pub fn open_streams(&self) -> Vec<Stream> {
+        self.streams().into_iter().filter(Stream::is_open).collect()
+    }
+}
+
+impl Drop for Host {
+    /// Streams and interruptions hold VMs, which hold the process.
+    fn drop(&mut self) {
+        let mut process = self.process.borrow_mut();
+        process.streams.clear();
+        process.interruption = None;
+    }
+}
+
+impl Process {
+    pub(super) fn store(&mut self, key: String, value: Vec<u8>) {
+        self.last_cas += 1;
+        self.shared.insert(key, (value, self.last_cas));
+    }
+}
