@@ -117,6 +117,14 @@ fn a_broken_event_does_not_spoil_the_next() {
 }
 
 #[test]
+fn a_key_outside_quotes_is_no_key() {
+    for key in [r#""input_token"s"#, "input_tokens"] {
+        let reply = format!("data: {{\"usage\":{{{key}:1}}}}\n\n");
+        assert_eq!(read(Api::Messages, reply), Usage::default());
+    }
+}
+
+#[test]
 fn llama_cpp_timings_stand_in_for_missing_usage() {
     let timings = json!({"timings": {"cache_n": 63, "prompt_n": 9, "predicted_n": 3}});
     assert_eq!(read(Api::Chat, events(&[timings])), tokens(72, 63, 3));

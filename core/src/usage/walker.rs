@@ -48,6 +48,8 @@ struct Cursor {
     /// The start of the last string or bare value.
     word: [u8; WORD_BYTES],
     word_len: usize,
+    /// Whether any of `word` was outside quotes, in which case it is no key.
+    bare: bool,
     /// Held back until the document is whole.
     counts: Counts,
 }
@@ -150,7 +152,7 @@ impl Walker {
         let cursor = &mut self.cursor;
         match byte {
             b'"' => {
-                (cursor.in_string, cursor.word_len) = (true, 0);
+                (cursor.in_string, cursor.word_len, cursor.bare) = (true, 0, false);
                 self.id.clear();
             }
             b':' => {
@@ -170,7 +172,10 @@ impl Walker {
             b',' => cursor.end_member(),
             b'[' => cursor.member = Member::Other,
             b' ' | b'\t' | b'\r' | b'\n' => {}
-            _ => cursor.extend_word(&[byte]),
+            _ => {
+                cursor.bare = true;
+                cursor.extend_word(&[byte]);
+            }
         }
     }
 
@@ -178,6 +183,7 @@ impl Walker {
     fn member(&self) -> Member {
         let [scope, ..] = self.cursor.scopes;
         let count = match (scope, self.cursor.word()) {
+            _ if self.cursor.bare => return Member::Other,
             (_, b"id") if scope == self.id_scope && self.wants_id() => return Member::Id,
             (Scope::Root, b"response") if self.dialect == Dialect::Responses => {
                 return Member::Object(Scope::Envelope);

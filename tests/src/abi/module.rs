@@ -1,7 +1,6 @@
 //! Finds and compiles the filter, once for each test binary.
 
 use std::path::PathBuf;
-use std::process::Command;
 use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
@@ -22,7 +21,7 @@ fn read() -> Result<Vec<u8>> {
     let (config, out) = (folder.path().join("warmroute.yaml"), folder.path().join("envoy"));
     let one_model = "providers: {models: [{name: m, backend_refs: [{endpoint: '127.0.0.1:1'}]}]}";
     std::fs::write(&config, one_model)?;
-    let mut command = Command::new(crate::binary());
+    let mut command = crate::harness::warmroute_command();
     command.arg("envoy-config").arg("--config").arg(config).arg("--out").arg(&out);
     let output = command.output().context("running `warmroute envoy-config`")?;
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));

@@ -129,11 +129,6 @@ impl Request {
         self.exchange(|exchange| exchange.local_reply.clone())
     }
 
-    /// How much of the body the host is holding for the module.
-    pub fn held_bytes(&self) -> usize {
-        self.exchange(|exchange| exchange.held.len())
-    }
-
     /// A property that the module has set.
     pub fn property(&self, path: &str) -> Option<Vec<u8>> {
         self.exchange(|exchange| exchange.properties.get(path).cloned())

@@ -121,7 +121,8 @@ impl Vm {
         state.timers.values().map(|(_, due)| *due).min().filter(|_| state.alive && !state.frozen)
     }
 
-    pub(super) fn run_due_ticks(&self) {
+    /// Runs the ticks that are due, without moving the clock.
+    pub fn run_due_ticks(&self) {
         let now = self.state().process.borrow().monotonic_ms;
         while self.next_tick().is_some_and(|due| due <= now) {
             let mut state = self.state();
