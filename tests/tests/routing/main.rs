@@ -1,0 +1,13 @@
+//! Routing through real Envoy, with at least 2 workers, in front of simulated replicas.
+
+mod affinity;
+mod bodies;
+mod candidates;
+mod controls;
+mod engines;
+mod failure;
+mod headers;
+mod ledger;
+mod load;
+mod models;
+mod support;
