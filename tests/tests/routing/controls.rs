@@ -42,10 +42,10 @@ async fn a_cordoned_replica_finishes_its_streams_and_gets_nothing_new() {
     gateway.sync().await;
     assert_eq!(shares([&a, &b], &gateway.ok_each(uniques(20)).await), [0, 20]);
 
-    [&a, &b].map(|replica| replica.set_telemetry(Telemetry::Stalled));
+    [&a, &b].into_iter().for_each(|replica| replica.set_telemetry(Telemetry::Stalled));
     until_reason(&gateway, "stale_telemetry").await;
     assert_eq!(shares([&a, &b], &gateway.ok_each(uniques(20)).await), [0, 20]);
-    [&a, &b].map(Replica::release);
+    [&a, &b].into_iter().for_each(Replica::release);
     finish_all(streams).await;
 
     config["warmroute"]["cordon"] = json!([]);

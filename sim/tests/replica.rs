@@ -1,0 +1,193 @@
+//! The live simulated replicas, which other tests and the benchmarks take as ground truth.
+
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use serde_json::{Value, json};
+use warmroute_sim::engine::{Costs, Engine, Job};
+use warmroute_sim::replica::*;
+use zeromq::{DealerSocket, Socket, SocketRecv, SocketSend, ZmqMessage};
+
+fn client() -> reqwest::Client {
+    #[allow(deprecated, reason = "the other provider needs more than a C compiler to build")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let builder = reqwest::Client::builder().tls_certs_only([]).no_proxy();
+    builder.timeout(Duration::from_secs(60)).build().unwrap()
+}
+
+async fn post(replica: &Replica, path: &str, body: &Value) -> reqwest::Response {
+    client().post(replica.url() + path).json(body).send().await.unwrap()
+}
+
+async fn post_json(replica: &Replica, path: &str, body: &Value) -> Value {
+    post(replica, path, body).await.error_for_status().unwrap().json().await.unwrap()
+}
+
+async fn get(replica: &Replica, path: &str) -> String {
+    client().get(replica.url() + path).send().await.unwrap().text().await.unwrap()
+}
+
+/// A completion of exactly `tokens` tokens.
+fn prompt(letter: &str, tokens: usize) -> Value {
+    json!({"prompt": letter.repeat(4 * tokens), "max_tokens": 3})
+}
+
+async fn cached(replica: &Replica, body: &Value) -> Value {
+    let mut reply = post_json(replica, "/v1/completions", body).await;
+    reply["usage"]["prompt_tokens_details"]["cached_tokens"].take()
+}
+
+#[tokio::test]
+async fn a_prefix_is_reused_until_a_salt_a_reset_or_a_restart() {
+    let replica = spawn(Spec::quick(Kind::Vllm)).unwrap();
+    let body = prompt("a", 100);
+    let mut salted = body.clone();
+    salted["cache_salt"] = "tenant".into();
+
+    assert_eq!(cached(&replica, &body).await, 0);
+    assert_eq!(cached(&replica, &body).await, 96);
+    assert_eq!(cached(&replica, &salted).await, 0);
+    replica.clear_cache();
+    assert_eq!(cached(&replica, &body).await, 0);
+    replica.kill();
+    assert!(client().get(replica.url()).send().await.unwrap_err().is_connect());
+    replica.restart().unwrap();
+    assert_eq!(cached(&replica, &body).await, 0);
+}
+
+#[tokio::test]
+async fn every_api_streams_each_token_once() {
+    let messages = json!([{"role": "user", "content": "Hello"}]);
+    let generate = "/v2/models/simulated/generate_stream";
+    for (kind, path, text) in [
+        (Kind::Vllm, "/v1/chat/completions", "/choices/0/delta/content"),
+        (Kind::Atom, "/v1/completions", "/choices/0/text"),
+        (Kind::Sglang, "/v1/responses", "/delta"),
+        (Kind::LlamaCpp, "/v1/messages", "/delta/text"),
+        (Kind::Triton, generate, "/text_output"),
+    ] {
+        let replica = spawn(Spec::quick(kind)).unwrap();
+        let body = json!({"messages": messages, "stream": true, "max_completion_tokens": 50});
+        let stream = post(&replica, path, &body).await.text().await.unwrap();
+        let events = stream.lines().filter_map(|line| line.strip_prefix("data: "));
+        let events = events.filter_map(|data| serde_json::from_str::<Value>(data).ok());
+        let pieces = events.filter_map(|event| Some(event.pointer(text)?.as_str()?.to_owned()));
+        assert_eq!(pieces.collect::<String>(), generated_text(50), "{path}");
+    }
+}
+
+#[tokio::test]
+async fn steps_shorter_than_a_timer_tick_add_up_to_the_models_time() {
+    const TOKENS: u32 = 2_000;
+    let spec = Spec { speedup: 100.0, write_interval: Duration::MAX, ..Spec::default() };
+    let mut model = Engine::new(spec.costs.sped_up(spec.speedup));
+    model.submit(Job { prompt_tokens: 100, output_tokens: TOKENS, ..Job::default() }).unwrap();
+    let mut expected = Duration::ZERO;
+    while let Some(step) = model.begin_step() {
+        expected += step;
+        model.end_step(|_| ());
+    }
+    let replica = spawn(spec).unwrap();
+
+    let start = Instant::now();
+    post_json(
+        &replica,
+        "/v1/completions",
+        &json!({"prompt": "a".repeat(400), "max_tokens": TOKENS}),
+    )
+    .await;
+
+    assert!(start.elapsed() >= expected);
+    let metrics = get(&replica, "/metrics").await;
+    let sum = metrics.lines().find(|line| line.starts_with("vllm:e2e_request_latency_seconds_sum"));
+    let seconds: f64 = sum.unwrap().rsplit(' ').next().unwrap().parse().unwrap();
+    assert!((seconds - expected.as_secs_f64()).abs() < 1e-6, "{seconds} against {expected:?}");
+}
+
+#[tokio::test]
+async fn a_full_scrape_is_about_as_large_as_a_real_one() {
+    let replica = spawn(Spec { full_scrape: true, ..Spec::default() }).unwrap();
+    let bytes = get(&replica, "/metrics").await.len();
+    assert!((72_000..80_000).contains(&bytes), "{bytes}");
+}
+
+#[tokio::test]
+async fn frozen_telemetry_hides_new_load() {
+    let replica = spawn(Spec::quick(Kind::Vllm)).unwrap();
+    replica.set_telemetry(Telemetry::Frozen);
+    let before = get(&replica, "/metrics").await;
+
+    cached(&replica, &prompt("a", 10)).await;
+
+    assert_eq!(get(&replica, "/metrics").await, before);
+    replica.set_telemetry(Telemetry::Live);
+    assert_ne!(get(&replica, "/metrics").await, before);
+}
+
+#[tokio::test]
+async fn trtllm_statistics_drain_and_its_gauges_wait_for_a_finished_request() {
+    let replica = spawn(Spec::quick(Kind::TrtllmPrometheus)).unwrap();
+    assert_eq!(get(&replica, "/prometheus/metrics").await, "");
+
+    cached(&replica, &prompt("a", 10)).await;
+
+    assert!(get(&replica, "/prometheus/metrics").await.contains("trtllm_num_requests_waiting{"));
+    assert!(get(&replica, "/metrics").await.contains("numQueuedRequests"));
+    assert_eq!(get(&replica, "/metrics").await, "[]");
+}
+
+/// A replica whose first tier holds one prompt of 64 tokens with its reply.
+fn tiered(kind: Kind) -> Replica {
+    let costs = Costs { kv_tokens: 80, second_tier_tokens: 160, ..Costs::default() };
+    spawn(Spec { costs, kv_events: Some(EventEncoding::Map), ..Spec::quick(kind) }).unwrap()
+}
+
+#[tokio::test]
+async fn replayed_events_carry_the_tokenizers_ids_and_each_blocks_tier() {
+    let replica = tiered(Kind::Vllm);
+    replica.inject(|faults| faults.lost_event_batches = 1);
+    let first = prompt("a", 64);
+    cached(&replica, &first).await;
+    cached(&replica, &prompt("b", 64)).await;
+
+    let mut socket = DealerSocket::new();
+    socket.connect(&format!("tcp://{}", replica.kv_replay_addr().unwrap())).await.unwrap();
+    let mut request = ZmqMessage::from(Bytes::new());
+    request.push_back(Bytes::from_static(&[0; 8]));
+    socket.send(request).await.unwrap();
+    let mut events = Vec::new();
+    while let [_, _, _, payload] = &socket.recv().await.unwrap().into_vec()[..]
+        && !payload.is_empty()
+    {
+        let batch = rmpv::decode::read_value(&mut &payload[..]).unwrap();
+        events.extend(batch[1].as_array().unwrap().clone());
+    }
+
+    let ids = events[0]["token_ids"].as_array().unwrap().iter().map(rmpv::Value::as_u64);
+    assert_eq!(
+        json!(Vec::from_iter(ids)),
+        post_json(&replica, "/tokenize", &first).await["tokens"]
+    );
+    let count = |tag, medium| {
+        let wanted = |event: &&rmpv::Value| {
+            event["type"].as_str() == Some(tag) && event["medium"].as_str() == Some(medium)
+        };
+        events.iter().filter(wanted).count()
+    };
+    assert_eq!((count("BlockStored", "CPU"), count("BlockRemoved", "GPU")), (4, 4));
+    assert_eq!(cached(&replica, &first).await, 48);
+}
+
+#[tokio::test]
+async fn trtllm_events_show_offloading_as_a_change_of_level() {
+    let replica = tiered(Kind::Trtllm);
+    cached(&replica, &prompt("a", 64)).await;
+    cached(&replica, &prompt("b", 64)).await;
+
+    let events = post_json(&replica, "/kv_cache_events", &json!({})).await;
+
+    let types =
+        Vec::from_iter(events.as_array().unwrap().iter().map(|event| &event["data"]["type"]));
+    assert_eq!(types, ["created", "stored", "updated", "updated", "updated", "updated", "stored"]);
+    assert_eq!(post_json(&replica, "/kv_cache_events", &json!({})).await, json!([]));
+}
