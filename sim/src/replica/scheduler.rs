@@ -57,6 +57,8 @@ struct State {
     held: u32,
     latencies: Latencies,
     published: Stats,
+    /// The length of the steps begun since then.
+    worked: Duration,
     journal: Option<Journal>,
 }
 
@@ -82,6 +84,7 @@ impl Rank {
             held: 0,
             latencies: Latencies::default(),
             published: Stats::default(),
+            worked: Duration::ZERO,
             journal,
         };
         let write_interval = spec.write_interval;
@@ -177,6 +180,7 @@ impl State {
             }
         }
         let length = self.engine.begin_step().unwrap_or_default();
+        self.worked += length;
         self.flush_events();
         Some(clock + length)
     }
@@ -210,11 +214,18 @@ impl State {
             kv_usage: self.engine.kv_usage(),
             counters: self.engine.counters(),
             latencies: self.latencies,
+            ..Stats::default()
         }
     }
 
     fn publish(&mut self) {
-        self.published = Stats { running: self.engine.running(), ..self.stats() };
+        let (now, running) = (self.stats(), self.engine.running());
+        let generated = now.counters.output_tokens - self.published.counters.output_tokens;
+        let seconds = std::mem::take(&mut self.worked).as_secs_f64();
+        let throughput =
+            if running > 0 && seconds > 0.0 { generated as f64 / seconds } else { 0.0 };
+        let backlog_tokens = self.engine.backlog_tokens();
+        self.published = Stats { running, backlog_tokens, throughput, ..now };
     }
 
     fn flush_events(&mut self) {

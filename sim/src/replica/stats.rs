@@ -44,6 +44,10 @@ pub(super) struct Stats {
     pub(super) waiting: u32,
     pub(super) running: u32,
     pub(super) kv_usage: f64,
+    /// Prompt tokens still to compute. Only a published snapshot has it.
+    pub(super) backlog_tokens: u64,
+    /// Tokens generated in a real second since the last snapshot. Only a published one has it.
+    pub(super) throughput: f64,
     pub(super) counters: Counters,
     pub(super) latencies: Latencies,
 }

@@ -93,6 +93,8 @@ fn loads(process: &Process) -> Value {
             "dp_rank": rank,
             "num_running_reqs": stats.running,
             "num_waiting_reqs": stats.waiting,
+            "num_waiting_uncached_tokens": stats.backlog_tokens,
+            "gen_throughput": stats.throughput / process.spec().speedup,
             "num_used_tokens": stats.used(costs.kv_tokens),
             "max_total_num_tokens": costs.kv_tokens,
             "token_usage": rounded_usage(stats),

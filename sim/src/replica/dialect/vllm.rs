@@ -36,7 +36,7 @@ pub(super) const V0: Dialect = Dialect {
 /// Stands for the series of a real scrape that routing does not read.
 static OTHER_SERIES: LazyLock<String> = LazyLock::new(|| {
     let mut out = Exposition::new("vllm:");
-    for family in 0..41 {
+    for family in 0..37 {
         let labels = "engine=\"0\",model_name=\"simulated/padding-model\"";
         out.histogram(
             &format!("request_simulated_{family}_seconds"),
