@@ -1,8 +1,83 @@
 //! `warmroute up`
 
-#[derive(clap::Args)]
-pub(crate) struct Args {}
+mod fleet;
+mod follow;
+pub(super) mod plan;
+mod stack;
 
-pub(crate) async fn run(_: Args) -> anyhow::Result<()> {
-    anyhow::bail!("this command is not built yet")
+use std::net::SocketAddr;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use warmroute_config::Config;
+
+use self::plan::{AgentAddress, DEFAULT_ENVOY_ADMIN, DEFAULT_LISTEN};
+pub(crate) use self::stack::{Options, Stack};
+use super::agent::{self, AgentFlags};
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("replicas").required(true).multiple(true))]
+pub(crate) struct Args {
+    /// The config file; edits apply while serving
+    #[arg(long, value_name = "FILE", group = "replicas", conflicts_with = "backend")]
+    config: Option<PathBuf>,
+    /// A replica to serve from, in place of a config file (repeatable)
+    #[arg(long, value_name = "URL", group = "replicas", num_args = 1..)]
+    backend: Vec<String>,
+    /// Join the agent at this host:port and start none (repeatable, tried in order)
+    #[arg(long, value_name = "ADDR", group = "replicas", num_args = 1..)]
+    #[arg(conflicts_with_all = ["admin", "probe", "picker", "decisions"])]
+    agent: Vec<AgentAddress>,
+    /// Where clients connect
+    #[arg(long, value_name = "ADDR", default_value = DEFAULT_LISTEN)]
+    listen: SocketAddr,
+    /// Envoy's worker threads [default: one per core, up to 16]
+    #[arg(long, value_name = "N")]
+    workers: Option<NonZeroUsize>,
+    /// Run this module, not the built-in filter; replacing the file swaps it in
+    #[arg(long, value_name = "FILE.wasm")]
+    filter: Option<PathBuf>,
+    /// Envoy's admin listener, which has no authentication
+    #[arg(long, value_name = "ADDR", default_value = DEFAULT_ENVOY_ADMIN)]
+    envoy_admin: SocketAddr,
+    /// How long running requests get to finish after Ctrl-C or SIGTERM
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = humantime::parse_duration)]
+    drain_timeout: Duration,
+    #[command(flatten)]
+    own_agent: AgentFlags,
+}
+
+pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
+    let config = match &args.config {
+        Some(file) if args.agent.is_empty() => warmroute_config::load(file)?,
+        // The agent knows the replicas, so the file may hold only settings.
+        Some(file) => warmroute_config::load_partial(file)?,
+        None if args.backend.is_empty() => Config::default(),
+        None => warmroute_config::from_backends(&args.backend)?,
+    };
+    let options = Options {
+        agent: args.own_agent.options(config, args.config),
+        remote_agents: args.agent,
+        listen: args.listen,
+        envoy_admin: args.envoy_admin,
+        workers: args.workers,
+        filter: args.filter,
+    };
+    let stop = agent::terminated();
+    tokio::pin!(stop);
+    let stack = tokio::select! {
+        biased;
+        () = &mut stop => return Ok(()),
+        stack = Stack::start(options) => stack?,
+    };
+    stack.announce();
+    println!("ready");
+    stop.await;
+    tracing::info!("draining; a second signal stops at once");
+    tokio::select! {
+        () = stack.drain(args.drain_timeout) => {}
+        () = agent::terminated() => {}
+    }
+    Ok(())
 }

@@ -1,0 +1,266 @@
+//! Turns a config and a fleet into what the Envoy crate takes.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use anyhow::Context;
+use warmroute_config::{Backend, ClientTls, Config, Identity, Source};
+use warmroute_core::fleet::{Fleet, Pool, Replica, Role, pool_id};
+use warmroute_core::headers;
+use warmroute_core::scan::classify;
+use warmroute_envoy::{self as envoy, INFERENCE_PATHS, Module, Spec};
+
+pub(crate) const DEFAULT_LISTEN: &str = "127.0.0.1:8080";
+pub(crate) const DEFAULT_ENVOY_ADMIN: &str = "127.0.0.1:0";
+
+/// An agent's `host:port`.
+#[derive(Clone)]
+pub(crate) struct AgentAddress {
+    host: String,
+    port: u16,
+}
+
+impl FromStr for AgentAddress {
+    type Err = String;
+
+    /// Also takes the URL that `warmroute agent` prints.
+    fn from_str(text: &str) -> Result<Self, String> {
+        let bare = text.split_once("://").map_or(text, |(_, rest)| rest).trim_end_matches('/');
+        let parts = bare.rsplit_once(':').and_then(|(host, port)| {
+            let host = host.trim_start_matches('[').trim_end_matches(']');
+            Some(Self { host: host.to_owned(), port: port.parse().ok()? })
+        });
+        parts
+            .filter(|address| !address.host.is_empty())
+            .ok_or_else(|| format!("`{text}` is not host:port, such as 127.0.0.1:9700"))
+    }
+}
+
+impl From<SocketAddr> for AgentAddress {
+    fn from(address: SocketAddr) -> Self {
+        Self { host: address.ip().to_string(), port: address.port() }
+    }
+}
+
+impl std::fmt::Display for AgentAddress {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&authority(&self.host, self.port))
+    }
+}
+
+/// What the command line fixes for the life of a gateway.
+pub(crate) struct Site {
+    pub(crate) node: String,
+    pub(crate) listen: SocketAddr,
+    pub(crate) envoy_admin: SocketAddr,
+    pub(crate) agents: Vec<AgentAddress>,
+    /// Whether the agent runs in this process.
+    pub(crate) owns_agent: bool,
+}
+
+/// The file given to `--filter`, else the module inside this binary.
+pub(crate) fn load_module(file: Option<&Path>) -> anyhow::Result<Module> {
+    let Some(file) = file else {
+        return Module::new(crate::FILTER_WASM).context("the built-in filter");
+    };
+    let bytes = std::fs::read(file).with_context(|| format!("cannot read {}", file.display()))?;
+    Module::new(&bytes).with_context(|| file.display().to_string())
+}
+
+/// A config with its certificates read, so that following membership needs no more I/O.
+pub(crate) struct Plan {
+    base: Spec,
+    /// By pool id and backend ref.
+    backends: HashMap<(String, String), Access>,
+}
+
+/// How to reach one backend's replicas.
+struct Access {
+    /// The configured host and port; `None` when replicas are discovered.
+    host: Option<(String, u16)>,
+    token: Option<String>,
+    tls: Option<envoy::UpstreamTls>,
+}
+
+impl Plan {
+    pub(crate) fn new(site: &Site, config: &Config, module: Module) -> anyhow::Result<Self> {
+        let mut backends = HashMap::new();
+        for model in &config.models {
+            let pool = pool_id(if model.catch_all { "default" } else { &model.name });
+            for backend in &model.backends {
+                backends.insert((pool.clone(), backend.name.clone()), Access::new(backend)?);
+            }
+        }
+        Ok(Self { base: base_spec(site, config, module)?, backends })
+    }
+
+    pub(crate) fn module(&self) -> &Module {
+        &self.base.filter.module
+    }
+
+    pub(crate) fn swap_module(&mut self, module: Module) -> Module {
+        std::mem::replace(&mut self.base.filter.module, module)
+    }
+
+    /// Takes over from `old`. The fleet lags behind the config, and its replicas keep their token
+    /// and TLS for as long as it lists them.
+    pub(crate) fn succeed(&mut self, old: Self, fleet: &Fleet) {
+        for ((pool, name), access) in old.backends {
+            let pools = fleet.pools.iter().filter(|listed| listed.id == pool);
+            if pools.flat_map(|pool| &pool.replicas).any(|replica| replica.backend_ref == name) {
+                self.backends.entry((pool, name)).or_insert(access);
+            }
+        }
+    }
+
+    /// Envoy's clusters follow `fleet`. The filter starts from `seed`.
+    pub(crate) fn spec(&self, fleet: &Fleet, seed: &Fleet) -> Spec {
+        let mut spec = self.base.clone();
+        spec.pools = fleet.pools.iter().map(|pool| self.pool(pool)).collect();
+        spec.filter.fleet = serde_json::to_value(seed).ok();
+        spec
+    }
+
+    fn pool(&self, pool: &Pool) -> envoy::Pool {
+        let mut endpoints = BTreeMap::<SocketAddr, envoy::Endpoint>::new();
+        // What Envoy does not know it cannot choose, even when the filter fails open.
+        let serving = pool.replicas.iter().filter(|r| r.role != Role::Prefill && !r.cordoned);
+        for replica in serving {
+            let Ok(address) = replica.endpoint.parse() else { continue };
+            let access = self.backends.get(&(pool.id.clone(), replica.backend_ref.clone()));
+            // Data-parallel ranks share an address.
+            let endpoint = endpoints.entry(address).or_insert_with(|| endpoint(address, access));
+            endpoint.unserved_paths = self.unserved_paths(replica);
+            endpoint.weight = endpoint.weight.saturating_add(replica.weight);
+        }
+        envoy::Pool { id: pool.id.clone(), endpoints: endpoints.into_values().collect() }
+    }
+
+    fn unserved_paths(&self, replica: &Replica) -> Vec<String> {
+        let lacks = |api| !replica.apis.is_empty() && !replica.apis.contains(&api);
+        self.base.paths.iter().filter(|path| classify(path).0.is_some_and(lacks)).cloned().collect()
+    }
+}
+
+impl Access {
+    fn new(backend: &Backend) -> anyhow::Result<Self> {
+        Ok(Self {
+            host: match &backend.source {
+                Source::Host { host, port } => Some((host.clone(), *port)),
+                Source::Kubernetes(_) => None,
+            },
+            token: backend.token.as_ref().map(|token| token.expose().to_owned()),
+            tls: backend.tls.as_ref().map(upstream_tls).transpose()?,
+        })
+    }
+}
+
+fn endpoint(address: SocketAddr, access: Option<&Access>) -> envoy::Endpoint {
+    let configured = access.and_then(|access| access.host.clone());
+    let (host, port) = configured.unwrap_or_else(|| (address.ip().to_string(), address.port()));
+    envoy::Endpoint {
+        address,
+        authority: authority(&host, port),
+        weight: 0,
+        unserved_paths: Vec::new(),
+        token: access.and_then(|access| access.token.clone()),
+        tls: access.and_then(|access| access.tls.clone()).map(|tls| named(tls, &host)),
+    }
+}
+
+fn base_spec(site: &Site, config: &Config, module: Module) -> anyhow::Result<Spec> {
+    let gateway = &config.gateway;
+    let mut stripped = headers::STRIPPED.to_vec();
+    let mut semantic_router = None;
+    if let Some(address) = &gateway.semantic_router {
+        let AgentAddress { host, port } = address.parse().map_err(anyhow::Error::msg)?;
+        semantic_router = Some(envoy::Service { host, port, tls: None });
+        // The router behind this listener is the only one that may choose the model.
+        stripped.push(headers::SELECTED_MODEL);
+    }
+    let agents = site.agents.iter().map(|address| agent_service(address, site.owns_agent, config));
+    Ok(Spec {
+        node: site.node.clone(),
+        listen: site.listen,
+        admin: site.envoy_admin,
+        tls: gateway.tls.as_ref().map(key_pair).transpose()?,
+        api_keys: gateway.api_keys.iter().map(|key| key.expose().to_owned()).collect(),
+        paths: gateway.paths.clone().unwrap_or_else(|| INFERENCE_PATHS.map(String::from).to_vec()),
+        headers: envoy::Headers {
+            destination: headers::DESTINATION,
+            pool: headers::POOL,
+            stripped,
+        },
+        pools: Vec::new(),
+        agents: agents.collect::<anyhow::Result<_>>()?,
+        semantic_router,
+        access_log: gateway.access_log.as_deref().map(std::path::absolute).transpose()?,
+        filter: envoy::Filter {
+            module,
+            header_only: gateway.header_only,
+            agent_token: config.agent.token.as_ref().map(|token| token.expose().to_owned()),
+            fleet: None,
+        },
+    })
+}
+
+fn agent_service(
+    address: &AgentAddress,
+    is_own: bool,
+    config: &Config,
+) -> anyhow::Result<envoy::Service> {
+    let security = &config.agent;
+    let client = upstream_tls(&security.client_tls.clone().unwrap_or_default())?;
+    let tls = match (&security.tls, &security.client_tls) {
+        // Its certificate is unlikely to name the loopback address, but is known exactly.
+        (Some(own), _) if is_own => {
+            let trust = envoy::Trust::Pem(read_pem(&own.cert_file)?);
+            Some(envoy::UpstreamTls { trust, server_name: None, ..client })
+        }
+        (None, Some(_)) if is_own => None,
+        (None, None) => None,
+        _ => Some(named(client, &address.host)),
+    };
+    Ok(envoy::Service { host: address.host.clone(), port: address.port, tls })
+}
+
+/// The certificate files that [`Plan::new`] reads.
+pub(crate) fn certificate_files(config: &Config) -> Vec<PathBuf> {
+    let backends = config.models.iter().flat_map(|model| &model.backends);
+    let clients: Vec<_> = backends.flat_map(|b| &b.tls).chain(&config.agent.client_tls).collect();
+    let identities = clients.iter().flat_map(|tls| &tls.identity).chain(&config.gateway.tls);
+    let pairs = identities.flat_map(|identity| [&identity.cert_file, &identity.key_file]);
+    pairs.chain(clients.iter().flat_map(|tls| &tls.ca_file)).cloned().collect()
+}
+
+fn upstream_tls(tls: &ClientTls) -> anyhow::Result<envoy::UpstreamTls> {
+    let ca = tls.ca_file.as_deref().map(read_pem).transpose()?;
+    Ok(envoy::UpstreamTls {
+        trust: ca.map_or(envoy::Trust::System, envoy::Trust::Pem),
+        server_name: tls.server_name.clone(),
+        identity: tls.identity.as_ref().map(key_pair).transpose()?,
+    })
+}
+
+fn named(mut tls: envoy::UpstreamTls, host: &str) -> envoy::UpstreamTls {
+    tls.server_name.get_or_insert_with(|| host.to_owned());
+    tls
+}
+
+fn key_pair(identity: &Identity) -> anyhow::Result<envoy::KeyPair> {
+    Ok(envoy::KeyPair { chain: read_pem(&identity.cert_file)?, key: read_pem(&identity.key_file)? })
+}
+
+/// Envoy takes an empty list of trusted certificates to mean that any will do.
+fn read_pem(file: &Path) -> anyhow::Result<String> {
+    let text =
+        std::fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()))?;
+    anyhow::ensure!(text.contains("-----END "), "{} holds no whole PEM block", file.display());
+    Ok(text)
+}
+
+fn authority(host: &str, port: u16) -> String {
+    if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+}
