@@ -5,7 +5,7 @@ LLAMA_PYTHON := $(TOOLS)/python/llama/bin/python
 SMOLLM2_DIR := $(TOOLS)/models/SmolLM2-135M-Instruct
 SMOLLM2_GGUF := $(TOOLS)/models/smollm2-135m-instruct-q8_0.gguf
 
-.PHONY: llama
+.PHONY: llama test-llama
 
 llama: $(TOOLS)/conda/llama/installed $(TOOLS)/python/llama/installed $(SMOLLM2_GGUF) ## Install llama.cpp and SmolLM2-135M-Instruct into .tools/
 
@@ -16,3 +16,7 @@ $(SMOLLM2_DIR)/downloaded: | $(TOOLS)/python/llama/installed
 
 $(SMOLLM2_GGUF): examples/llama-cpp/to_gguf.py $(SMOLLM2_DIR)/downloaded | $(TOOLS)/python/llama/installed
 	$(LLAMA_PYTHON) $< $(SMOLLM2_DIR) $@
+
+test-llama: debug envoy llama ## Chat with two real llama.cpp servers through `warmroute up`
+	WARMROUTE_BIN=$(DEBUG_BIN) LLAMA_SERVER=$(LLAMA_SERVER) SMOLLM2_GGUF=$(SMOLLM2_GGUF) \
+		$(LLAMA_PYTHON) examples/llama-cpp/test_chats.py

@@ -1,0 +1,6 @@
+providers:
+  models:
+    - name: smollm2-135m-instruct
+      backend_refs:
+        - endpoint: 127.0.0.1:8001
+        - endpoint: 127.0.0.1:8002
