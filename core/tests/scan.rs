@@ -230,6 +230,34 @@ fn escapes_are_decoded_and_a_lone_surrogate_is_tolerated() {
 }
 
 #[test]
+fn only_hex_digits_make_a_unicode_escape() {
+    for (at, byte) in (0..4).flat_map(|at| (0..=255).map(move |byte| (at, byte))) {
+        let mut digits = *b"0aF9";
+        digits[at] = byte;
+        let body = [br#"{"model":"\u"#, &digits[..], br#"  "}"#].concat();
+        let mut expected = serde_json::from_slice::<Value>(&body).ok();
+        if at == 0 && byte.eq_ignore_ascii_case(&b'd') {
+            expected = Some(json!({"model": "\u{fffd}  "}));
+        }
+        let model = scan_text(Api::Chat, &body).model.map(|model| json!({"model": model}));
+        assert_eq!(model, expected, "{digits:?}");
+    }
+}
+
+#[test]
+fn the_usual_ways_to_open_a_message_scan_like_any_other() {
+    let compact = r#"{"messages":[{"role":"user","content":"a","name":"n"},{"role":"assistant",
+        "content":"b"},{"role":"assistant","content":""},{"role":"user","content":["c"]}]}"#;
+    for body in [compact.to_owned(), compact.replace(':', ": ").replace(',', ", ")] {
+        let mut bytewise = Scanner::new(Some(Api::Chat));
+        body.as_bytes().chunks(1).for_each(|byte| bytewise.feed(byte));
+        let facts = scan_text(Api::Chat, &body);
+        assert_eq!(facts.marks.len(), 4);
+        assert_eq!(facts, bytewise.finish());
+    }
+}
+
+#[test]
 fn system_text_comes_before_messages_wherever_it_stands() {
     for (api, system, messages) in
         [(Api::Messages, "system", "messages"), (Api::Responses, "instructions", "input")]
