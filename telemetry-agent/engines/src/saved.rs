@@ -27,9 +27,12 @@ pub fn read_saved(body: &[u8]) -> Result<Saved, ScrapeError> {
     if body.len() > MAX_SCRAPE_BYTES {
         return Err(ScrapeError::new(Fault::TooLarge, "the scrape is over 16 MiB"));
     }
-    let reply = Reply::saved(body);
+    read_reply(&Reply::saved(body))
+}
+
+pub(crate) fn read_reply(reply: &Reply) -> Result<Saved, ScrapeError> {
     let (mut identity, reading) = if reply.is_json() {
-        read_json(&reply)?
+        read_json(reply)?
     } else {
         let metrics = reply.prometheus()?;
         let engine = engine_of(&metrics).unwrap_or(EngineKind::OpenAi);

@@ -11,6 +11,7 @@ use crate::dcgm::DcgmSource;
 use crate::error::ScrapeError;
 use crate::http::{Access, Http};
 use crate::report::Report;
+use crate::saved::{Saved, read_reply};
 use crate::server::Server;
 use crate::workers;
 
@@ -63,6 +64,12 @@ impl Scraper {
     /// The URL at which [`Self::client`] reaches the replica, without a trailing slash.
     pub fn base_url(&self) -> &str {
         &self.base_url
+    }
+
+    /// Reads one route of the replica as if it were saved; `None` if there is no such route.
+    pub async fn read_route(&self, path: &str) -> Result<Option<Saved>, ScrapeError> {
+        let http = &self.servers.as_ref().map_err(Clone::clone)?.front.http;
+        http.get(path).await?.if_present()?.as_ref().map(read_reply).transpose()
     }
 
     /// Scrapes once. It bounds its own time.

@@ -15,6 +15,8 @@ use crate::report::Identity;
 const BEST_CONFIDENCE: f64 = 0.6;
 /// Confidence halves with every this many seconds of a snapshot's age.
 const HALF_LIFE_SECONDS: f64 = 10.0;
+/// The block size is not exported.
+const DEFAULT_BLOCK_TOKENS: f64 = 16.0;
 
 pub(super) async fn identify(http: &Http, identity: &mut Identity) -> Result<(), ScrapeError> {
     let info = http.json("/kv_transfer_info").await?.unwrap_or_default();
@@ -46,12 +48,11 @@ pub(crate) fn parse(metrics: &Metrics, now: f64) -> Reading {
     let refreshed = metrics.sum("atom:metrics_last_refresh_timestamp_seconds");
     let age = refreshed.map_or(HALF_LIFE_SECONDS, |at| (now - at).max(0.0));
     let mut reading = Reading::answered(BEST_CONFIDENCE * 0.5_f64.powf(age / HALF_LIFE_SECONDS));
-    // The block size is not exported, and a guess would make the capacity wrong without a sign.
     let rank = Rank {
         queue: metrics.sum("atom:requests_waiting"),
         active: metrics.sum("atom:requests_running"),
         kv_usage: metrics.samples("atom:kv_cache_usage_ratio").next().map(|s| s.quantity()),
-        kv_capacity: None,
+        kv_capacity: metrics.sum("atom:kv_cache_blocks_total").map(|n| n * DEFAULT_BLOCK_TOKENS),
     };
     reading.ranks.insert(0, rank);
     reading.hit_rate = metrics.sum("atom:prefix_cache_hit_ratio");
