@@ -1,15 +1,104 @@
-//! The admin listener's routes.
+//! The admin listener's routes. All of them only read.
+
+mod metrics;
+mod status;
+mod timeline;
 
 use std::sync::Arc;
 
+use axum::extract::{Query, State as Shared};
+use axum::response::{IntoResponse, Response};
 use axum::routing::get;
-use http::StatusCode;
+use axum::{Json, middleware};
+use http::{HeaderValue, StatusCode, header};
+use serde::Deserialize;
 
+pub use self::status::{GatewayStatus, PoolStatus, Problem, ReplicaStatus, Status};
+use self::timeline::Timeline;
+use crate::decisions::{Entry, Explanation};
 use crate::state::State;
 
+const DEFAULT_DECISIONS: usize = 50;
+const MAX_DECISIONS: usize = 1_000;
+/// The page runs its own files and nothing else, and cannot turn text into markup.
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
+    connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
+    require-trusted-types-for 'script'";
+const SCRIPT: &str = "text/javascript; charset=utf-8";
+const PAGE: [(&str, &str, &str); 8] = [
+    ("/", "text/html; charset=utf-8", include_str!("admin/page/index.html")),
+    ("/style.css", "text/css; charset=utf-8", include_str!("admin/page/style.css")),
+    ("/icon.svg", "image/svg+xml", include_str!("admin/page/icon.svg")),
+    ("/app.js", SCRIPT, include_str!("admin/page/app.js")),
+    ("/charts.js", SCRIPT, include_str!("admin/page/charts.js")),
+    ("/decisions.js", SCRIPT, include_str!("admin/page/decisions.js")),
+    ("/dom.js", SCRIPT, include_str!("admin/page/dom.js")),
+    ("/fleet.js", SCRIPT, include_str!("admin/page/fleet.js")),
+];
+
 pub(crate) fn router(state: Arc<State>) -> axum::Router {
-    let readiness = move || async move {
-        if state.is_ready() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
-    };
-    axum::Router::new().route("/healthz", get(StatusCode::OK)).route("/readyz", get(readiness))
+    let timeline = Timeline::start(Arc::clone(&state));
+    let mut routes = axum::Router::new()
+        .route("/healthz", get("ok\n"))
+        .route("/readyz", get(readiness))
+        .route("/metrics", get(metrics::serve))
+        .route(
+            "/api/status",
+            get(async |Shared(state): Shared<Arc<State>>| Json(Status::of(&state))),
+        )
+        .route("/api/decisions", get(decisions))
+        .route("/api/timeline", get(move || std::future::ready(Json(timeline.points()))));
+    for (path, kind, body) in PAGE {
+        routes = routes.route(path, get(([(header::CONTENT_TYPE, kind)], body)));
+    }
+    routes.layer(middleware::map_response(harden)).with_state(state)
+}
+
+async fn harden(mut response: Response) -> Response {
+    let headers = response.headers_mut();
+    headers.insert(header::CONTENT_SECURITY_POLICY, HeaderValue::from_static(POLICY));
+    headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    response
+}
+
+/// A failing replica does not make the agent unready: gateways need to hear of it.
+async fn readiness(Shared(state): Shared<Arc<State>>) -> impl IntoResponse {
+    match (state.is_ready(), state.is_leader()) {
+        (true, _) => (StatusCode::OK, "ready\n"),
+        (false, true) => (StatusCode::SERVICE_UNAVAILABLE, "finding replicas\n"),
+        (false, false) => (StatusCode::SERVICE_UNAVAILABLE, "on standby\n"),
+    }
+}
+
+#[derive(Deserialize)]
+struct Search {
+    request_id: Option<String>,
+    /// Part of a request id, session id, model, replica or reason.
+    contains: Option<String>,
+    limit: Option<usize>,
+}
+
+impl Search {
+    fn matches(&self, entry: &Entry) -> bool {
+        let record = &entry.record;
+        let fields = [
+            record.request_id.as_str(),
+            record.session_id.as_deref().unwrap_or_default(),
+            record.decision.model.as_str(),
+            record.served.as_ref().map_or("", |served| &served.endpoint),
+            record.decision.reason.as_str(),
+        ];
+        self.request_id.as_ref().is_none_or(|id| *id == record.request_id)
+            && self.contains.as_ref().is_none_or(|part| fields.iter().any(|f| f.contains(part)))
+    }
+}
+
+async fn decisions(
+    Shared(state): Shared<Arc<State>>,
+    Query(search): Query<Search>,
+) -> Json<Vec<Explanation>> {
+    let limit = search.limit.unwrap_or(DEFAULT_DECISIONS).min(MAX_DECISIONS);
+    let entries = state.decisions.latest(limit, |entry| search.matches(entry));
+    Json(entries.iter().map(|entry| Entry::clone(entry).into()).collect())
 }

@@ -1,21 +1,77 @@
-//! Where decision records go.
+//! Where decision records go: a bounded store, running totals, and optionally a file.
+
+mod entry;
+mod explanation;
+mod log;
+mod recent;
+mod replay;
+pub(crate) mod tally;
 
 use std::io;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use warmroute_core::decision::DecisionRecord;
 
-pub(crate) struct Decisions;
+pub use self::entry::{Entry, Skipped, read_log};
+pub use self::explanation::Explanation;
+use self::log::Log;
+use self::recent::Recent;
+pub use self::replay::{Difference, Replay, replay};
+use self::tally::Tally;
+use crate::lock;
+
+pub(crate) struct Decisions {
+    recent: Mutex<Recent>,
+    tally: Mutex<Tally>,
+    log: Option<Log>,
+}
 
 impl Decisions {
-    pub(crate) fn open(_file: Option<&Path>) -> io::Result<Self> {
-        Ok(Self)
+    pub(crate) fn open(file: Option<&Path>) -> io::Result<Self> {
+        let log = file.map(|path| Log::open(path, log::ROTATE_AT)).transpose()?;
+        Ok(Self { recent: Mutex::default(), tally: Mutex::default(), log })
     }
 
-    pub(crate) fn record(&self, _gateway: &Arc<str>, _record: DecisionRecord) {}
+    /// Never waits for the disk.
+    pub(crate) fn record(&self, gateway: &Arc<str>, record: DecisionRecord) {
+        self.tally().add(&record);
+        let entry = Arc::new(Entry::new(gateway, record));
+        if let Some(log) = &self.log {
+            log.append(Arc::clone(&entry));
+        }
+        lock(&self.recent).push(entry);
+    }
 
-    pub(crate) fn dropped(&self, _count: u64) {}
+    /// Counts records that a gateway could not send.
+    pub(crate) fn dropped(&self, count: u64) {
+        let totals = &mut self.tally().totals;
+        totals.dropped = totals.dropped.saturating_add(count);
+    }
 
-    pub(crate) async fn close(&self) {}
+    /// Writes what is still queued for the file.
+    pub(crate) async fn close(&self) {
+        if let Some(log) = &self.log {
+            log.close().await;
+        }
+    }
+
+    /// The latest entries that `keep` accepts, newest first.
+    pub(crate) fn latest(&self, limit: usize, keep: impl Fn(&Entry) -> bool) -> Vec<Arc<Entry>> {
+        lock(&self.recent).newest_first().filter(|entry| keep(entry)).take(limit).cloned().collect()
+    }
+
+    pub(crate) fn tally(&self) -> MutexGuard<'_, Tally> {
+        lock(&self.tally)
+    }
+
+    /// How many records did not reach the file.
+    pub(crate) fn unwritten(&self) -> u64 {
+        self.log.as_ref().map_or(0, Log::lost)
+    }
+
+    /// Why the file cannot be written, while it cannot.
+    pub(crate) fn problem(&self) -> Option<String> {
+        self.log.as_ref()?.problem()
+    }
 }

@@ -1,0 +1,81 @@
+//! One line of a decision log, and how to read a log that may be damaged.
+
+use std::io::{self, BufRead, Read};
+
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
+use warmroute_core::decision::DecisionRecord;
+
+/// New fields do not change it. Only a change of meaning does.
+const FORMAT: u32 = 1;
+/// Far longer than any record.
+const MAX_LINE_BYTES: u64 = 1 << 20;
+
+/// A decision record as it is stored and served.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    /// The version of this layout.
+    pub format: u32,
+    /// The gateway that decided.
+    #[serde(default)]
+    pub gateway: String,
+    /// The decision and its outcome.
+    #[serde(flatten)]
+    pub record: DecisionRecord,
+}
+
+impl Entry {
+    pub(crate) fn new(gateway: &str, record: DecisionRecord) -> Self {
+        Self { format: FORMAT, gateway: gateway.to_owned(), record }
+    }
+}
+
+/// A line that is not a record.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Skipped {
+    /// Its number, from 1.
+    pub line: u64,
+    /// What is wrong with it.
+    pub why: String,
+}
+
+/// Gives `visit` each record in a log with its line number, or why that line was skipped.
+pub fn read_log(
+    mut log: impl BufRead,
+    mut visit: impl FnMut(Result<(u64, Entry), Skipped>),
+) -> io::Result<()> {
+    let mut bytes = Vec::new();
+    for line in 1.. {
+        bytes.clear();
+        let length = log.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut bytes)?;
+        let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+        if length == 0 {
+            break;
+        } else if length as u64 == MAX_LINE_BYTES && !bytes.ends_with(b"\n") {
+            log.skip_until(b'\n')?;
+            visit(Err(Skipped { line, why: "it is too long to be a record".to_owned() }));
+        } else if !text.trim_ascii().is_empty() {
+            visit(parse(text).map(|entry| (line, entry)).map_err(|why| Skipped { line, why }));
+        }
+    }
+    Ok(())
+}
+
+fn parse(line: &[u8]) -> Result<Entry, String> {
+    // Every field of a record has a default, so any object would otherwise pass for one.
+    #[derive(Deserialize)]
+    struct Header {
+        format: u32,
+        decision: Option<IgnoredAny>,
+    }
+    match serde_json::from_slice(line.trim_ascii_end()) {
+        Ok(Header { format: FORMAT, decision: Some(_) }) => {
+            serde_json::from_slice(line).map_err(|error| format!("it is a damaged record: {error}"))
+        }
+        Ok(Header { format, .. }) if format > FORMAT => {
+            Err(format!("it has format {format}, and this release reads format {FORMAT}"))
+        }
+        Err(error) if error.is_eof() => Err("it is cut short".to_owned()),
+        _ => Err("it is not a decision record".to_owned()),
+    }
+}
