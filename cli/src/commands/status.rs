@@ -1,8 +1,138 @@
 //! `warmroute status`
 
-#[derive(clap::Args)]
-pub(crate) struct Args {}
+pub(super) mod output;
+pub(super) mod remote;
 
-pub(crate) async fn run(_: Args) -> anyhow::Result<()> {
-    anyhow::bail!("this command is not built yet")
+use std::io::IsTerminal;
+use std::time::Duration;
+
+use warmroute_agent::admin::{PoolStatus, ReplicaStatus, Status};
+
+use self::output::{Screen, duration, known, percent, target, word};
+use self::remote::{Admin, AdminFlags};
+
+const WATCH_PERIOD: Duration = Duration::from_secs(1);
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    admin: AdminFlags,
+    /// Show it again every second
+    #[arg(long)]
+    watch: bool,
+    /// Print JSON; with --watch, one line each time
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
+    let admin = args.admin.connect().await?;
+    let status = admin.get("/api/status", &[]).await?;
+    match (args.watch, args.json) {
+        (true, json) => watch(&admin, status, json).await,
+        (false, true) => Ok(output::print_json(&status)?),
+        (false, false) => Ok(render(&status).print()?),
+    }
+}
+
+/// It outlasts a restart of the agent.
+async fn watch(admin: &Admin, first: Status, json: bool) -> anyhow::Result<()> {
+    let mut latest = Ok(first);
+    loop {
+        if !json {
+            output::print(if std::io::stdout().is_terminal() { CLEAR_SCREEN } else { "\n" })?;
+        }
+        match &latest {
+            Ok(status) if json => output::print_json_line(status)?,
+            Ok(status) => render(status).print()?,
+            Err(error) => eprintln!("error: {error:#}"),
+        }
+        tokio::time::sleep(WATCH_PERIOD).await;
+        latest = admin.get("/api/status", &[]).await;
+    }
+}
+
+fn render(status: &Status) -> Screen {
+    let mut screen = Screen::default();
+    let standing = if status.ready { "ready" } else { "starting or on standby" };
+    let mode = if status.shadow { ", in shadow mode" } else { "" };
+    screen.line(format!(
+        "Agent {}: {standing}{mode}; {} in flight",
+        status.version, status.in_flight
+    ));
+    for problem in &status.problems {
+        screen.line("");
+        screen.line("Problem:");
+        problem.lines().for_each(|line| screen.line(format!("  {line}")));
+    }
+    for pool in &status.pools {
+        render_pool(&mut screen, pool);
+    }
+    screen.line("");
+    if status.gateways.is_empty() {
+        screen.line("No gateway is connected.");
+        return screen;
+    }
+    screen.line("Gateways");
+    let rows = status.gateways.iter().map(|gateway| {
+        let (name, peer) = (gateway.name.clone(), gateway.peer.clone());
+        let connected = duration(Some(gateway.connected_ms));
+        vec![name, peer, connected, gateway.filter_version.clone(), gateway.module_sha256.clone()]
+    });
+    screen.table(&["NAME", "FROM", "CONNECTED", "FILTER", "MODULE SHA-256"], rows);
+    screen
+}
+
+fn render_pool(screen: &mut Screen, pool: &PoolStatus) {
+    screen.line("");
+    screen.line(format!("Model {}", pool.model));
+    if pool.replicas.is_empty() {
+        return screen.line(" No replica has been found.");
+    }
+    let header = [
+        "REPLICA",
+        "ENGINE",
+        "HEALTH",
+        "TELEMETRY",
+        "AGE",
+        "QUEUE",
+        "IN FLIGHT",
+        "KV",
+        "HIT RATE",
+        "",
+    ];
+    let rows = pool.replicas.iter().map(|replica| {
+        vec![
+            target(&replica.endpoint, replica.rank),
+            known(replica.engine.as_ref()),
+            word(replica.health),
+            word(replica.freshness),
+            duration(replica.age_ms),
+            known(replica.queue_depth),
+            replica.in_flight.to_string(),
+            percent(replica.kv_usage),
+            percent(replica.prefix_hit_rate),
+            remarks(replica),
+        ]
+    });
+    screen.table(&header, rows);
+    let mut problems: Vec<_> =
+        pool.replicas.iter().filter_map(|r| Some((&r.endpoint, r.problem.as_ref()?))).collect();
+    problems.dedup();
+    for (endpoint, problem) in problems {
+        screen.line(format!(" {endpoint}: {}", problem.cause));
+        screen.line(format!("   Likely fix: {}", problem.fix));
+    }
+}
+
+fn remarks(replica: &ReplicaStatus) -> String {
+    let role = word(replica.role);
+    let remarks = [
+        (replica.role != Default::default(), role.as_str()),
+        (replica.ejected, "ejected"),
+        (replica.cordoned, "cordoned"),
+        (replica.cordoned, if replica.drained { "empty" } else { "draining" }),
+    ];
+    remarks.iter().filter(|remark| remark.0).map(|remark| remark.1).collect::<Vec<_>>().join(", ")
 }
