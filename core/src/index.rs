@@ -202,9 +202,11 @@ impl Index {
         let slots: Vec<Option<Slot>> = (shard.replicas.iter())
             .map(|&(id, epoch)| {
                 let slot = replicas.admit(id, now)?;
-                let cache = &mut replicas.get_mut(slot)?.cache;
-                cache.enter(epoch);
-                (cache.epoch == epoch).then_some(slot)
+                let state = replicas.get_mut(slot)?;
+                if epoch > state.cache.epoch {
+                    state.restart(epoch);
+                }
+                (state.cache.epoch == epoch).then_some(slot)
             })
             .collect();
         for entry in &shard.entries {

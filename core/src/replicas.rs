@@ -77,16 +77,6 @@ impl CacheClock {
         self.floor = self.written;
         self.written += Self::HEADROOM;
     }
-
-    /// Moves to `epoch` if it is newer, which forgets what the cache held.
-    pub(crate) fn enter(&mut self, epoch: u64) -> bool {
-        let newer = epoch > self.epoch;
-        if newer {
-            self.epoch = epoch;
-            self.clear();
-        }
-        newer
-    }
 }
 
 impl Default for CacheClock {
@@ -162,10 +152,17 @@ impl ReplicaState {
         self.adapters.contains(&adapter)
     }
 
+    /// Forgets all that the engine lost on entering `epoch`.
+    pub(crate) fn restart(&mut self, epoch: u64) {
+        self.cache.clear();
+        self.cache.epoch = epoch;
+        self.adapters.clear();
+        self.standing = Standing::default();
+    }
+
     pub(crate) fn observe(&mut self, signals: &Signals, now: Millis) {
-        if self.cache.enter(signals.epoch) {
-            self.adapters.clear();
-            self.standing = Standing::default();
+        if signals.epoch > self.cache.epoch {
+            self.restart(signals.epoch);
         }
         self.cache.capacity = signals.kv_capacity_tokens.unwrap_or(DEFAULT_CAPACITY_TOKENS);
         for name in signals.adapters.iter().flatten().take(MAX_ADAPTERS) {

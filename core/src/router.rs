@@ -80,6 +80,20 @@ impl Router {
         }
     }
 
+    /// The newest epoch that a replica is known to have entered.
+    pub fn epoch(&self, replica: ReplicaId) -> u64 {
+        self.replicas.find(replica).map_or(0, |state| state.cache.epoch)
+    }
+
+    /// Marks the point, among the changes applied, at which a replica entered `epoch`. A router
+    /// that replays old changes needs it to tell which of them the replica has since forgotten.
+    pub fn enter_epoch(&mut self, replica: ReplicaId, epoch: u64, now: Millis) {
+        let slot = self.replicas.admit(replica, now);
+        if let Some(state) = slot.and_then(|slot| self.replicas.get_mut(slot)) {
+            state.restart(epoch.max(state.cache.epoch));
+        }
+    }
+
     /// Applies a change that another router made. Each writer's changes must come in order, but any
     /// may be lost or repeated.
     pub fn apply(&mut self, change: &Change, now: Millis) {

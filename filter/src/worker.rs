@@ -3,6 +3,7 @@
 use prost::Message;
 use warmroute_core::change::Change;
 use warmroute_core::decision::DecisionRecord;
+use warmroute_core::fleet::ReplicaId;
 use warmroute_core::observation::Signals;
 use warmroute_core::router::Router;
 use warmroute_core::{Millis, elapsed};
@@ -13,7 +14,7 @@ use crate::host;
 use crate::shared::outbox::Batch;
 use crate::shared::ring::{Cursor, Entry, Kind};
 use crate::shared::snapshot::{self, Snapshot};
-use crate::shared::{self, checkpoint};
+use crate::shared::{self, checkpoint, take_u64};
 use crate::stats::Stats;
 
 const ROUTER_TICK: Millis = 100;
@@ -72,6 +73,8 @@ impl Worker {
             return;
         }
         let now = host::now();
+        // Once for the epochs, which the replay needs, and again to be compared with the ledger.
+        self.load_observations();
         self.read_ring();
         let observations = Snapshot::<v1::Observations>::load(snapshot::OBSERVATIONS);
         let ttl = self.router.fleet().settings.ttl_ms;
@@ -120,6 +123,12 @@ impl Worker {
                 }
             }
             Kind::Index => checkpoint::import(router, entry.payload, entry.at),
+            Kind::Epoch => {
+                let mut words = entry.payload;
+                if let Some((replica, epoch)) = take_u64(&mut words).zip(take_u64(&mut words)) {
+                    router.enter_epoch(ReplicaId(replica), epoch, entry.at);
+                }
+            }
             Kind::Fleet => new_fleet = true,
             Kind::Observations => new_observations = true,
         });
@@ -185,6 +194,13 @@ impl Worker {
         }
         let observed = message.observations.is_some();
         if let Some(message) = message.observations {
+            for &v1::Signals { replica, epoch, .. } in &message.signals {
+                if epoch > self.router.epoch(ReplicaId(replica)) {
+                    let words = [replica, epoch].map(u64::to_le_bytes);
+                    let entry = Entry { kind: Kind::Epoch, at: now, payload: words.as_flattened() };
+                    entry.write(&mut self.entries);
+                }
+            }
             let observations = Snapshot { received_at, config, message };
             if observations.store(snapshot::OBSERVATIONS) {
                 note(Kind::Observations).write(&mut self.entries);

@@ -47,10 +47,12 @@ macro_rules! mirror_struct {
     };
 }
 
+mod batch;
 mod change;
 mod decision;
 mod fleet;
 
+pub use batch::{append_change, append_record, holds_only_records};
 pub use change::{decode_change, encode_change};
 pub use decision::{decode_record, encode_record};
 
@@ -67,23 +69,4 @@ pub const METHOD: &str = "Sync";
 
 fn convert_all<A: Into<B>, B>(items: Vec<A>) -> Vec<B> {
     items.into_iter().map(Into::into).collect()
-}
-
-/// Adds an encoded change to an encoded [`v1::GatewayMessage`]. Protobuf messages merge by
-/// concatenation, so the filter can batch without decoding anything.
-pub fn append_change(message: &mut Vec<u8>, change: &[u8]) {
-    append_bytes(message, 3, change);
-}
-
-/// Adds an encoded record to an encoded [`v1::GatewayMessage`].
-pub fn append_record(message: &mut Vec<u8>, record: &[u8]) {
-    append_bytes(message, 4, record);
-}
-
-fn append_bytes(message: &mut Vec<u8>, field: u8, bytes: &[u8]) {
-    const LENGTH_DELIMITED: u8 = 2;
-    message.push(field << 3 | LENGTH_DELIMITED);
-    // A vector always has room.
-    let _ = prost::encode_length_delimiter(bytes.len(), message);
-    message.extend_from_slice(bytes);
 }

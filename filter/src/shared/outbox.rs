@@ -62,6 +62,9 @@ impl Batch {
                 && host::set_shared(KEY, &[0], *cas)
         });
         let mut all = posted.map(|(waiting, _)| waiting).unwrap_or_default();
+        if !warmroute_wire::holds_only_records(&all.encoded) {
+            all = Self::default();
+        }
         all.encoded.append(&mut self.encoded);
         all.dropped = all.dropped.saturating_add(self.dropped);
         (self.dropped, self.records) = (0, 0);

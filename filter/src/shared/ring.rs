@@ -29,6 +29,8 @@ pub(crate) enum Kind {
     Fleet = 4,
     /// The observations snapshot was replaced.
     Observations = 5,
+    /// A replica's id, and the epoch that it entered here.
+    Epoch = 6,
 }
 
 pub(crate) struct Entry<'a> {
@@ -46,7 +48,8 @@ impl<'a> Entry<'a> {
 
     /// The entries in `bytes`, up to the first that is cut short.
     pub(crate) fn read_all(mut bytes: &'a [u8]) -> impl Iterator<Item = Self> {
-        let kinds = [Kind::Local, Kind::Remote, Kind::Index, Kind::Fleet, Kind::Observations];
+        let kinds =
+            [Kind::Local, Kind::Remote, Kind::Index, Kind::Fleet, Kind::Observations, Kind::Epoch];
         std::iter::from_fn(move || {
             let stamp = take_u64(&mut bytes)?;
             let (len, rest) = bytes.split_first_chunk()?;
