@@ -156,6 +156,9 @@ impl<'de> Deserializer<'de> for Decoder<'_> {
         if text.contains(char::REPLACEMENT_CHARACTER) {
             return Err(self.place.error("is not valid UTF-8; save the file as UTF-8").into());
         }
+        if text.starts_with(['“', '”', '„', '‘', '’']) {
+            return Err(self.place.error("has curly quotes; use straight ones, or none").into());
+        }
         visitor.visit_str(text.trim())
     }
 

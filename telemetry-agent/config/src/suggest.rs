@@ -2,7 +2,12 @@
 
 /// A name without its case and punctuation, so that `vLLM`, `llama-cpp` and `backendRefs` match.
 pub(crate) fn fold(name: &str) -> String {
-    name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
+    // East Asian keyboards type a full-width copy of ASCII.
+    let narrow = |c| match c {
+        '！'..='～' => char::from((u32::from(c) - 0xfee0) as u8),
+        _ => c,
+    };
+    name.chars().map(narrow).filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
 }
 
 /// The candidate that `written` is most likely a typo of.

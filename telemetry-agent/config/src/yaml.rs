@@ -75,11 +75,15 @@ pub(crate) fn parse(text: &str, file: &Path, lines_before: usize) -> Result<Vec<
     let mut documents = Vec::new();
     let mut open: Vec<Open> = Vec::new();
     let mut anchors: HashMap<usize, Rc<Node>> = HashMap::new();
-    for event in Parser::new_from_str(text) {
+    // Text copied from a web page has no-break spaces, which YAML takes for letters.
+    let text = text.replace('\u{a0}', " ");
+    for event in Parser::new_from_str(&text) {
         let (event, span) = event.map_err(|error| {
             let place = Place::line(file, lines_before + error.marker().line());
             let column = error.marker().col() + 1;
-            place.error(format!("not valid YAML at column {column}: {}", error.info()))
+            let source = text.lines().nth(error.marker().line().saturating_sub(1));
+            let cause = source.and_then(likely_cause).map_or_else(|| error.info(), str::to_owned);
+            place.error(format!("not valid YAML at column {column}: {cause}"))
         })?;
         let line = lines_before + span.start.line();
         let (node, anchor) = match event {
@@ -114,6 +118,15 @@ pub(crate) fn parse(text: &str, file: &Path, lines_before: usize) -> Result<Vec<
         open.last_mut().map_or(&mut documents, |parent| &mut parent.children).push(node);
     }
     Ok(documents)
+}
+
+/// Plainer words than the parser's, for what people often leave on a line.
+fn likely_cause(line: &str) -> Option<&'static str> {
+    match line.trim_start_matches(' ') {
+        line if line.starts_with('\t') => Some("indent with spaces, not tabs"),
+        line if line.starts_with("```") => Some("remove the Markdown code fence"),
+        _ => None,
+    }
 }
 
 fn scalar(text: &str, style: ScalarStyle) -> Value {

@@ -30,6 +30,8 @@ fn encodings_and_line_ends_do_not_matter() {
         PLAIN.replace('\n', "\r\n").into_bytes(),
         PLAIN.replace('\n', "\r").into_bytes(),
         PLAIN.replace('\n', "  \n").into_bytes(),
+        PLAIN.replace(' ', "\u{a0}").into_bytes(),
+        PLAIN.replace("vllm", "ｖＬＬＭ").into_bytes(),
         PLAIN.trim_end().into(),
         [b"# caf\xe9\n", PLAIN.as_bytes()].concat(),
         utf16(u16::to_le_bytes),
