@@ -44,15 +44,15 @@ struct Skipped<'a> {
 
 pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     let config = warmroute_config::load_partial(&args.config)?;
-    for warning in &config.warnings {
-        eprintln!("warning: {warning}");
-    }
     if config.models.iter().all(|model| model.backends.is_empty()) {
         // A valid router file may have only hosted refs, and is reported. One with none is not.
         if config.models.iter().all(|model| model.skipped.is_empty()) {
             warmroute_config::load(&args.config)?;
         }
         eprintln!("warning: every ref is skipped, so `up` and `agent` will refuse this config");
+    }
+    for warning in &config.warnings {
+        eprintln!("warning: {warning}");
     }
     let mut out = std::io::stdout().lock();
     if args.json {
