@@ -1,0 +1,51 @@
+image:
+  # Build the Dockerfile, push the image, and name it here.
+  repository: ""
+  # Default: the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# A warmroute config, read by the gateways and the agents. It needs `providers` or an import.
+# The agents' Roles are made from the `discovery` keys in it.
+config:
+  warmroute:
+    # Gateways keep their cache affinity while the agents change leader.
+    fail_open: ledger
+
+# A Secret whose `token` key is the token between gateways and agents. Default: a generated one.
+existingTokenSecret: ""
+
+# Use "[::]" in an IPv6 cluster.
+bindAddress: 0.0.0.0
+
+# Added to the gateways and the agents: for API keys, certificates and imported files.
+env: []
+volumes: []
+volumeMounts: []
+
+gateway:
+  replicas: 2
+  workers: 2
+  # How long running requests get to finish when a gateway stops.
+  drainSeconds: 120
+  service:
+    type: ClusterIP
+    port: 8080
+    annotations: {}
+  resources:
+    requests: {cpu: 500m, memory: 256Mi}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+
+agent:
+  # Serve the Endpoint Picker protocol on port 9002, and the routing probe on port 9004.
+  picker: false
+  probe: false
+  extraArgs: []
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
