@@ -43,7 +43,10 @@ impl Loader<'_> {
             return Ok(Outcome::Hosted(why));
         }
         let protocol = written.protocol.as_ref().filter(|protocol| !protocol.is_empty());
-        let by_protocol = protocol.map(|protocol| protocol.parse(is_https)).transpose()?;
+        let by_protocol = match protocol.map(|protocol| protocol.parse(is_https)).transpose() {
+            Ok(https) => https,
+            Err(error) => return Ok(Outcome::BadAddress(error)),
+        };
         let by_scheme = any_url.and_then(|address| address.https);
         let https = by_scheme.or(by_protocol).unwrap_or(written.tls.is_some());
         let source = match (&written.discovery, written.address()) {

@@ -89,18 +89,19 @@ impl Unknown {
         }
         let key = entry.key.as_str();
         let unknown = format!("unknown key {}", quote_key(key));
-        if self != Self::Refuse && keys_of::<Warmroute>().contains(&key) {
+        let accepted: Vec<_> = ours(known).collect();
+        let absent = accepted.iter().copied().filter(|known| map.get(known).is_none());
+        let typo = closest(key, absent).is_some();
+        if self != Self::Refuse && !typo && keys_of::<Warmroute>().contains(&key) {
             let section = if key == "models" { "providers" } else { "warmroute" };
             return Err(
                 place.error(format!("{unknown}; it belongs under a top-level `{section}:`"))
             );
         }
-        let accepted: Vec<_> = ours(known).collect();
-        let absent = accepted.iter().copied().filter(|known| map.get(known).is_none());
         let runs_on = key.split_once([':', '=', ' ']).is_some_and(|(key, _)| known.contains(&key));
         if runs_on {
             Err(place.error(format!("{unknown}; write `key: value`, with a space after the colon")))
-        } else if self == Self::Refuse || closest(key, absent).is_some() {
+        } else if self == Self::Refuse || typo {
             Err(place.error(format!("{unknown}; {}", choices(key, &accepted))))
         } else {
             let warning = format!("{unknown} is ignored; {}", choices(key, &accepted));

@@ -9,12 +9,15 @@ use futures::stream::BoxStream;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use crate::trouble::{Trouble, explain};
 
 /// How long the server keeps one watch open.
 pub(crate) const WATCH_SECONDS: u32 = 60;
+
+/// A watch resumes without an event. Any call that fails does so sooner than this.
+const QUIET: Duration = Duration::from_secs(WATCH_SECONDS as u64 + 30);
 
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const LONGEST_RETRY: Duration = Duration::from_secs(5);
@@ -57,8 +60,13 @@ where
     pub(crate) async fn changed(&mut self) -> &BTreeMap<String, T> {
         loop {
             tokio::time::sleep_until(self.retry_at).await;
-            let Some(event) = self.events.next().await else {
-                return std::future::pending().await;
+            let event = match timeout(QUIET, self.events.next()).await {
+                Ok(Some(event)) => event,
+                Ok(None) => return std::future::pending().await,
+                Err(_) => {
+                    self.recovered();
+                    continue;
+                }
             };
             match event {
                 Ok(Event::Init) => self.listing.clear(),
@@ -80,9 +88,13 @@ where
                 Err(error) => self.failed(&error),
             }
         }
+        self.recovered();
+        &self.current
+    }
+
+    fn recovered(&mut self) {
         self.retry = FIRST_RETRY;
         self.trouble.clear();
-        &self.current
     }
 
     fn failed(&mut self, error: &watcher::Error) {

@@ -11,6 +11,7 @@ fn a_wrong_ref_says_where_and_what_is_accepted() {
         ("weight: 1.5", ".weight", "a whole number"),
         ("weight: 2000000", ".weight", "up to 1000000"),
         ("wieght: 2", "", "did you mean `weight`?"),
+        ("weights: 2", "", "did you mean `weight`?"),
         ("metricsUrl: a", "", "did you mean `metrics_url`?"),
         ("protocol: grpc", ".protocol", "http, https"),
         ("metrics_port: 70000", ".metrics_port", "up to 65535"),

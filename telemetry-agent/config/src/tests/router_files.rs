@@ -46,6 +46,13 @@ fn hosted_apis_are_told_from_replicas() {
 }
 
 #[test]
+fn a_ref_in_another_protocol_leaves_the_rest_serving() {
+    let config = loaded(&with_refs(&["endpoint: a:1, protocol: grpc", "endpoint: b:2"]));
+    assert_eq!(addresses(&config), ["b:2"]);
+    assert_has(&config.models[0].skipped[0].why, &[".protocol: ", "http, https"]);
+}
+
+#[test]
 fn each_dialect_keeps_its_own_rules() {
     let refs = with_refs(&["endpoint: a:1, weight: 0", "endpoint: b:2, provider: openai"]);
     let text = refs + "      provider_model_id: served\n      external_model_ids: {analytics: x}\n";
