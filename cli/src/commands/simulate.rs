@@ -8,7 +8,6 @@ use std::time::Duration;
 use anyhow::Context;
 use clap::builder::RangedU64ValueParser;
 use clap::{ValueEnum, value_parser};
-use humantime::parse_duration;
 use warmroute_core::settings::Weights;
 use warmroute_sim::engine::Costs;
 use warmroute_sim::fleet::{Rule, VirtualFleet};
@@ -18,6 +17,8 @@ use warmroute_sim::sweep::{Curves, Sweep};
 use warmroute_sim::workload::{Pattern, Workload, read_trace};
 
 const REQUESTS_PER_REPLICA: usize = 500;
+/// Every prompt's hashes stay in memory, so a large fleet gets fewer requests a replica.
+const MOST_DEFAULT_REQUESTS: usize = 64_000;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -30,7 +31,7 @@ pub(crate) struct Args {
     /// The size of the fleet
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = count_up_to(1_000))]
     replicas: usize,
-    /// Requests in each run [default: 500 a replica, or the whole trace]
+    /// Requests in each run [default: 500 a replica up to 64000, or the whole trace]
     #[arg(long, value_name = "N", value_parser = count_up_to(1_000_000))]
     requests: Option<usize>,
     /// Loads to run, as shares of what the fleet could serve with a perfect cache
@@ -72,10 +73,10 @@ struct CostArgs {
     #[arg(default_value_t = Costs::default().chunk_tokens)]
     chunk_tokens: u32,
     /// The fixed time of a step
-    #[arg(long, value_name = "TIME", value_parser = parse_duration, default_value = "12ms")]
+    #[arg(long, value_name = "TIME", value_parser = brief, default_value = "12ms")]
     step_time: Duration,
     /// What each live KV token adds to a step
-    #[arg(long, value_name = "TIME", value_parser = parse_duration, default_value = "40ns")]
+    #[arg(long, value_name = "TIME", value_parser = brief, default_value = "40ns")]
     kv_token_time: Duration,
     /// The size of the KV cache
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
@@ -108,6 +109,11 @@ fn count_up_to(most: u64) -> RangedU64ValueParser<usize> {
 fn positive(text: &str) -> Result<f64, &'static str> {
     let number = text.parse().ok().filter(|number| (0.01..=1e9).contains(number));
     number.ok_or("expected a number from 0.01 to 1e9")
+}
+
+fn brief(text: &str) -> Result<Duration, String> {
+    let time = humantime::parse_duration(text).map_err(|error| error.to_string())?;
+    if time > Duration::from_secs(1) { Err("expected at most 1s".to_owned()) } else { Ok(time) }
 }
 
 pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
@@ -164,7 +170,7 @@ fn workloads(args: &Args) -> anyhow::Result<Vec<Workload>> {
     }
     let all = args.workload.is_empty() && args.trace.is_none();
     let patterns = if all { Pattern::value_variants() } else { &args.workload };
-    let count = args.requests.unwrap_or(REQUESTS_PER_REPLICA * args.replicas);
+    let count = args.requests.unwrap_or(MOST_DEFAULT_REQUESTS.min(REQUESTS_PER_REPLICA * args.replicas));
     workloads.extend(patterns.iter().map(|each| each.generate(count, args.replicas, args.seed)));
     Ok(workloads)
 }
