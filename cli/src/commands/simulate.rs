@@ -170,7 +170,8 @@ fn workloads(args: &Args) -> anyhow::Result<Vec<Workload>> {
     }
     let all = args.workload.is_empty() && args.trace.is_none();
     let patterns = if all { Pattern::value_variants() } else { &args.workload };
-    let count = args.requests.unwrap_or(MOST_DEFAULT_REQUESTS.min(REQUESTS_PER_REPLICA * args.replicas));
+    let count =
+        args.requests.unwrap_or(MOST_DEFAULT_REQUESTS.min(REQUESTS_PER_REPLICA * args.replicas));
     workloads.extend(patterns.iter().map(|each| each.generate(count, args.replicas, args.seed)));
     Ok(workloads)
 }
