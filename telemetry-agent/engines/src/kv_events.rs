@@ -117,7 +117,6 @@ impl KvIndex {
         let cleared = events.iter().any(clears);
         let mut events = events.into_iter();
         self.update(Ranks::One(rank), |rank| {
-            rank.live = true;
             events.by_ref().for_each(|event| rank.cache.apply(event));
         });
         cleared

@@ -1,6 +1,6 @@
 //! Polls TensorRT-LLM's `POST /kv_cache_events`. Reading removes them, so there is no replay.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use reqwest::Client;
@@ -25,6 +25,12 @@ struct Record {
     window_size: Option<u64>,
     attention_dp_rank: Option<u32>,
     data: Data,
+}
+
+impl Record {
+    fn rank(&self) -> u32 {
+        self.attention_dp_rank.unwrap_or(0)
+    }
 }
 
 #[derive(Deserialize)]
@@ -96,7 +102,7 @@ pub(super) async fn follow(index: &KvIndex, client: &Client, base_url: &str) {
                 if changed {
                     info!(replica = base_url, "following KV events");
                 }
-                records.into_iter().for_each(|record| apply(index, &mut last_ids, record));
+                apply_all(index, &mut last_ids, records);
                 tokio::time::sleep(PERIOD).await;
             }
             Err(error) => {
@@ -116,8 +122,14 @@ async fn poll(http: &Http) -> Result<Vec<Record>, ScrapeError> {
     http.post("/kv_cache_events", Vec::new()).await?.success()?.decode()
 }
 
+fn apply_all(index: &KvIndex, last_ids: &mut BTreeMap<u32, u64>, records: Vec<Record>) {
+    let ranks: BTreeSet<_> = records.iter().map(Record::rank).collect();
+    records.into_iter().for_each(|record| apply(index, last_ids, record));
+    ranks.into_iter().for_each(|rank| index.confirm(rank));
+}
+
 fn apply(index: &KvIndex, last_ids: &mut BTreeMap<u32, u64>, record: Record) {
-    let rank = record.attention_dp_rank.unwrap_or(0);
+    let rank = record.rank();
     if last_ids.len() >= MAX_RANKS && !last_ids.contains_key(&rank) {
         return;
     }
@@ -203,7 +215,7 @@ mod tests {
         let mut after = |rank: u32, id: u64, data: Value| {
             let record =
                 json!({"event_id": id, "attention_dp_rank": rank, "window_size": 64, "data": data});
-            apply(&index, &mut last_ids, serde_json::from_str(&record.to_string()).unwrap());
+            apply_all(&index, &mut last_ids, serde_json::from_str(&format!("[{record}]")).unwrap());
             let reuse = index.reuse(Some(rank), &[1, 2, 3]).unwrap();
             (reuse.gpu_tokens, reuse.cpu_tokens, reuse.exact)
         };

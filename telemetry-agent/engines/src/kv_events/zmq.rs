@@ -44,8 +44,14 @@ pub(super) struct Publisher {
 
 pub(super) async fn follow(index: &KvIndex, publisher: Publisher) {
     let ranks = Ranks::One(publisher.rank);
-    let mut follower =
-        Follower { index, publisher, ranks, sequence: Sequence::default(), joined: false };
+    let mut follower = Follower {
+        index,
+        publisher,
+        ranks,
+        sequence: Sequence::default(),
+        joined: false,
+        replay_failed: false,
+    };
     let mut reported = false;
     index.suspend(ranks);
     loop {
@@ -74,6 +80,7 @@ struct Follower<'a> {
     sequence: Sequence,
     /// False while reading history from before our time, whose clearings are no news.
     joined: bool,
+    replay_failed: bool,
 }
 
 impl Follower<'_> {
@@ -138,7 +145,8 @@ impl Follower<'_> {
             // ATOM numbers nothing, and names the rank in the payload.
             [payload] | [_, payload] => {
                 self.ranks = Ranks::All;
-                self.apply(payload);
+                let rank = self.apply(payload);
+                self.index.confirm(rank);
             }
             frames => match numbered(frames) {
                 Some((number, payload)) => {
@@ -146,9 +154,12 @@ impl Follower<'_> {
                         self.restart();
                     }
                     if self.sequence.judge(number, payload) == Step::Gap {
+                        // Until it has caught up, the index may hold blocks that are gone.
+                        self.index.suspend(self.ranks);
                         self.replay().await;
                     }
                     self.accept(number, payload);
+                    self.index.confirm(self.publisher.rank);
                 }
                 None => self.index.lose_track(self.ranks),
             },
@@ -166,15 +177,18 @@ impl Follower<'_> {
         self.apply(payload);
     }
 
-    fn apply(&self, payload: &[u8]) {
+    /// Gives the rank that the batch was for.
+    fn apply(&self, payload: &[u8]) -> u32 {
         let Some(batch) = msgpack::decode(payload) else {
             debug!(publisher = self.publisher.address, "a batch of KV events was not understood");
-            return self.index.lose_track(self.ranks);
+            self.index.lose_track(self.ranks);
+            return self.publisher.rank;
         };
         let rank = batch.rank.filter(|_| self.ranks == Ranks::All).unwrap_or(self.publisher.rank);
         if self.index.apply(rank, batch.events) && self.joined {
             self.index.announce_clearing(rank);
         }
+        rank
     }
 
     fn restart(&mut self) {
@@ -187,7 +201,13 @@ impl Follower<'_> {
     async fn replay(&mut self) -> Option<usize> {
         let address = self.publisher.replay_address.clone()?;
         let result = self.replay_from(&address).await;
-        result.inspect_err(|fault| debug!(address, %fault, "KV events were not replayed")).ok()
+        if let Err(fault) = &result
+            && !self.replay_failed
+        {
+            warn!(address, %fault, "KV events were not replayed; check `replay_port`");
+        }
+        self.replay_failed = result.is_err();
+        result.ok()
     }
 
     async fn replay_from(&mut self, address: &str) -> Result<usize, Fault> {
