@@ -7,9 +7,8 @@ import sys
 import unittest
 from pathlib import Path
 
-from wasmtime.component import Record
-
 import example
+from wasmtime.component import Record
 
 COMPONENT = os.environ["COMPONENT"]
 ENUM_FIELDS = {"api", "apis", "role", "health", "reason", "freshness"}
