@@ -140,9 +140,14 @@ fn read(path: &Path) -> anyhow::Result<Inspection> {
     match read_saved(&body) {
         Ok(saved) => Ok(saved.into()),
         Err(error) => {
-            let mut reader = UsageReader::new(None);
-            reader.feed(&body);
-            let usage = Some(reader.usage()).filter(|usage| *usage != Usage::default());
+            let usage = [Api::Chat, Api::Messages, Api::Responses, Api::Generate].map(|api| {
+                let mut reader = UsageReader::new(Some(api));
+                reader.feed(&body);
+                reader.usage()
+            });
+            // A file does not say which API it came from. The right reader finds the most.
+            let usage = usage.into_iter().filter(|usage| *usage != Usage::default());
+            let usage = usage.max_by_key(|usage| (usage.prompt_tokens, usage.cached_tokens));
             Ok(Inspection { usage: Some(usage.ok_or(error)?), ..Inspection::default() })
         }
     }
@@ -161,7 +166,6 @@ fn render(inspection: &Inspection) -> anyhow::Result<Screen> {
             None => rows.push(vec![name.clone(), text(value)]),
         }
     }
-    rows.sort_by_key(|row| row[0] != "engine");
     let mut screen = Screen::default();
     screen.table(&[], rows);
     for hint in &inspection.hints {

@@ -27,7 +27,10 @@ async function get(path) {
 function show(id, ...children) {
   const selection = getSelection();
   const selected = !selection.isCollapsed && part(id).contains(selection.anchorNode);
-  if (!selected && !part(id).querySelector(":focus-visible")) part(id).replaceChildren(...children);
+  if (selected || part(id).querySelector(":focus-visible")) return;
+  const next = el("div", "", ...children);
+  // Keeping what has not changed keeps its scroll position and tooltips too.
+  if (next.innerHTML !== part(id).innerHTML) part(id).replaceChildren(...next.childNodes);
 }
 
 function setVerdict(tone, text) {

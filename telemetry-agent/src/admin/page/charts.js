@@ -5,7 +5,7 @@ import { count, duration, el, percent } from "./dom.js";
 const CHARTS = [
   { title: "Load", format: count, lines: { in_flight: "in flight", queued: "queued" } },
   { title: "Time to first token", format: duration, lines: { ttft_p50_ms: "p50", ttft_p95_ms: "p95" } },
-  { title: "Prompt reuse", format: percent, top: 1, lines: { predicted_reuse: "predicted", observed_reuse: "actual" } },
+  { title: "Prompt reuse", format: percent, top: 1, band: true, lines: { predicted_reuse: "predicted", observed_reuse: "actual" } },
 ];
 const TONES = ["cool", "warm"];
 const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [400, 120, 48, 398, 8, 102];
@@ -24,7 +24,7 @@ function ceiling(value) {
   return [2, 4, 6, 8, 10].map((step) => step * unit).find((top) => top >= value);
 }
 
-function plot({ title, format, top, lines }, points) {
+function plot({ title, format, top, band, lines }, points) {
   const fields = Object.keys(lines);
   top ??= ceiling(Math.max(0, ...points.flatMap((point) => fields.map((field) => point[field] ?? 0))));
   const end = points.at(-1)?.at_unix_ms ?? 0;
@@ -42,7 +42,9 @@ function plot({ title, format, top, lines }, points) {
       const place = `${x(point).toFixed(1)} ${y(point[field]).toFixed(1)}`;
       return points[at - 1]?.[field] == null ? `M${place}h0` : `L${place}`;
     });
-    return svg("path", { class: TONES[line], d: steps.join("") });
+    // A good prediction would hide under the outcome, so it is drawn as a band around it.
+    const look = band && line === 0 ? "band" : "";
+    return svg("path", { class: `${TONES[line]} ${look}`, d: steps.join("") });
   });
   return svg(
     "svg",
