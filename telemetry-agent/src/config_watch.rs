@@ -119,3 +119,34 @@ async fn fingerprint(file: &Path, sources: &[PathBuf]) -> u64 {
     }
     hasher.finish()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::listener::{Exposure, Listener};
+
+    #[tokio::test]
+    async fn an_edit_cannot_take_the_token_from_an_exposed_listener() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("warmroute.yaml");
+        std::fs::write(&file, "warmroute: {agent: {token: sesame}}").unwrap();
+        let (sender, config) =
+            watch::channel(warmroute_config::load_partial(&file).unwrap().into());
+        // Judged, never bound.
+        let exposed = Exposure {
+            listener: Listener::Admin,
+            address: "0.0.0.0:1".parse().unwrap(),
+            open: false,
+        };
+        let problems = Problems::default();
+        std::fs::write(&file, "warmroute: {ttl: 9s}").unwrap();
+        tokio::spawn(follow(file, sender, problems.reporter(), move |edit| {
+            exposed.check(&edit.agent)
+        }));
+        while problems.list().is_empty() && !config.has_changed().unwrap() {
+            tokio::time::sleep(POLL).await;
+        }
+        assert!(config.borrow().agent.token.is_some());
+        assert!(problems.list()[0].contains("--allow-unauthenticated admin"));
+    }
+}

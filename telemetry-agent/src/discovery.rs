@@ -91,25 +91,38 @@ impl Discovery {
 }
 
 async fn follow_name(host: String, port: u16, state: Arc<State>, latest: Arc<Latest>) {
-    let reporter = state.reporter();
-    let mut addresses = Vec::new();
+    let mut name = Name { host, addresses: Vec::new(), reporter: state.reporter() };
     loop {
-        match dns::resolve(&host, port, &addresses).await {
-            Ok(answer) => {
-                addresses = answer;
-                if reporter.clear() {
+        name.update(dns::resolve(&name.host, port, &name.addresses).await);
+        latest.set(name.addresses.iter().copied().map(Found::serving));
+        let period = state.config().resolve_period;
+        let wait = if name.addresses.is_empty() { period.min(FIRST_RETRY) } else { period };
+        tokio::time::sleep(wait).await;
+    }
+}
+
+struct Name {
+    host: String,
+    addresses: Vec<SocketAddr>,
+    reporter: Reporter,
+}
+
+impl Name {
+    /// A resolver's failure says nothing about the replicas, so the last answer stands.
+    fn update(&mut self, answer: std::io::Result<Vec<SocketAddr>>) {
+        let host = &self.host;
+        match answer {
+            Ok(addresses) => {
+                self.addresses = addresses;
+                if self.reporter.clear() {
                     tracing::info!(host, "the name resolves now");
                 }
             }
             Err(error) => {
-                let kept = if addresses.is_empty() { "" } else { "; its last addresses stay" };
-                reporter.set([format!("cannot resolve {host:?}: {error}{kept}")]);
+                let kept = if self.addresses.is_empty() { "" } else { "; its last addresses stay" };
+                self.reporter.set([format!("cannot resolve {host:?}: {error}{kept}")]);
             }
         }
-        latest.set(addresses.iter().copied().map(Found::serving));
-        let period = state.config().resolve_period;
-        let wait = if addresses.is_empty() { period.min(FIRST_RETRY) } else { period };
-        tokio::time::sleep(wait).await;
     }
 }
 
@@ -136,5 +149,30 @@ async fn follow_kubernetes(target: KubeDiscovery, reporter: Reporter, latest: Ar
         if endpoints.changed().await.is_err() {
             return;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::problems::Problems;
+
+    #[test]
+    fn a_failed_lookup_keeps_the_last_addresses_and_is_a_problem_until_one_succeeds() {
+        let problems = Problems::default();
+        let mut name =
+            Name { host: "llm".into(), addresses: Vec::new(), reporter: problems.reporter() };
+        let [first, second] = [1, 2].map(|port| SocketAddr::from(([127, 0, 0, 1], port)));
+        name.update(Ok(vec![first, second]));
+        for _ in 0..2 {
+            name.update(Err(std::io::Error::other("no answer")));
+        }
+        assert_eq!(name.addresses, [first, second]);
+        assert_eq!(
+            problems.list(),
+            [r#"cannot resolve "llm": no answer; its last addresses stay"#]
+        );
+        name.update(Ok(vec![second]));
+        assert_eq!((name.addresses, problems.list()), (vec![second], vec![]));
     }
 }

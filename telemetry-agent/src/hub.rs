@@ -21,6 +21,8 @@ pub(crate) use self::session::routes;
 use crate::lock;
 use crate::state::State;
 
+/// The largest message that is read. Peers aim far lower, but one over the limit ends its stream.
+pub(crate) const MAX_MESSAGE_BYTES: usize = 16 << 20;
 const MAX_STREAMS: usize = 1024;
 const ROUTER_TICK: Duration = Duration::from_millis(100);
 /// However long the scrape period, gateways hear from the agent this often.

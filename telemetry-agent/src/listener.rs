@@ -7,6 +7,7 @@ use std::convert::Infallible;
 use std::fmt;
 use std::io::ErrorKind;
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::str::FromStr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -21,6 +22,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 use warmroute_config::{AgentSecurity, Config};
 
@@ -114,17 +116,20 @@ pub(crate) struct Bound {
 }
 
 impl Bound {
-    /// Serves `routes` until it is dropped, which also closes its connections.
+    /// Serves `routes`. On `stopping` it frees its port, and ends once the requests in flight have.
+    /// Dropping it cuts them short.
     pub(crate) async fn serve(
         self,
         routes: axum::Router,
         config: watch::Receiver<Arc<Config>>,
         certificates: Arc<Certificates>,
+        stopping: CancellationToken,
     ) {
-        let site = Arc::new(Site { routes, config, certificates, open: self.open });
+        let site = Arc::new(Site { routes, config, certificates, stopping, open: self.open });
         let mut connections = JoinSet::new();
         loop {
             tokio::select! {
+                () = site.stopping.cancelled() => break,
                 Some(_) = connections.join_next() => {}
                 accepted = self.socket.accept(), if connections.len() < MAX_CONNECTIONS => {
                     match accepted {
@@ -140,6 +145,8 @@ impl Bound {
                 }
             }
         }
+        drop(self.socket);
+        while connections.join_next().await.is_some() {}
     }
 }
 
@@ -147,6 +154,7 @@ struct Site {
     routes: axum::Router,
     config: watch::Receiver<Arc<Config>>,
     certificates: Arc<Certificates>,
+    stopping: CancellationToken,
     open: bool,
 }
 
@@ -196,8 +204,16 @@ impl Site {
             !known.load(Ordering::Relaxed)
         };
         let builder = http_server();
+        let serving = async {
+            let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
+            tokio::select! {
+                served = connection.as_mut() => return served,
+                () = self.stopping.cancelled() => connection.as_mut().graceful_shutdown(),
+            }
+            connection.await
+        };
         tokio::select! {
-            served = builder.serve_connection(TokioIo::new(stream), service) => {
+            served = serving => {
                 if let Err(error) = served {
                     tracing::debug!(%peer, %error, "connection failed");
                 }

@@ -67,7 +67,7 @@ enum Start {
     /// Before the agent did.
     #[default]
     Earlier,
-    /// When it is first seen healthy.
+    /// At its next good scrape.
     Awaited,
     At(Instant),
 }
@@ -173,7 +173,9 @@ impl Member {
         }
         match (seen.start, seen.health()) {
             (Start::Earlier, Health::Unhealthy) if first => seen.start = Start::Awaited,
-            (Start::Awaited, Health::Healthy) => seen.start = Start::At(Instant::now()),
+            (Start::Awaited, health) if health != Health::Unhealthy && seen.error.is_none() => {
+                seen.start = Start::At(Instant::now())
+            }
             _ => {}
         }
         if first || !Arc::ptr_eq(&profile, &seen.profile) {

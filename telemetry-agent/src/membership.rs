@@ -91,11 +91,13 @@ impl Membership {
         }
         let joining = self.scraped.values().filter(|scraped| !scraped.has_joined(now));
         let next_join = joining.map(|scraped| scraped.joins_by).min();
-        let (fleet, faults) = fleet::build(config, &found, |endpoint| {
+        let (fleet, mut faults) = fleet::build(config, &found, |endpoint| {
             let joined = self.scraped.get(endpoint).filter(|scraped| scraped.has_joined(now));
             joined.map(|scraped| scraped.member.profile())
         });
         self.state.set_membership(self.members(), fleet);
+        let silent = self.sources.keys().filter(|source| !found.contains_key(source));
+        faults.extend(silent.map(|source| format!("the replicas of {source} are not known yet")));
         self.reporter.set(faults);
         if leading && next_join.is_none() && !self.state.is_ready() {
             hub::publish_signals(&self.state);

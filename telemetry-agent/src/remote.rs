@@ -16,6 +16,7 @@ use warmroute_core::fleet::Fleet;
 use warmroute_wire::v1::{AgentMessage, GatewayMessage, Hello};
 
 use crate::error::{Error, with_causes};
+use crate::hub::MAX_MESSAGE_BYTES;
 use crate::listener::read_pem;
 use crate::problems::Problems;
 use crate::service::agent_client::AgentClient;
@@ -149,8 +150,8 @@ impl Remote {
             let dialler = self.dialler().map_err(|error| error.to_string())?;
             let channel = dialler.connect().await.map_err(|error| with_causes(&error))?;
             let refused = |status: tonic::Status| status.message().to_owned();
-            let mut rest =
-                AgentClient::new(channel).sync(request).await.map_err(refused)?.into_inner();
+            let mut client = AgentClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
+            let mut rest = client.sync(request).await.map_err(refused)?.into_inner();
             let first = rest.message().await.map_err(refused)?.ok_or("it closed the stream")?;
             Ok((first, rest))
         };

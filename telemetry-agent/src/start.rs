@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
@@ -33,6 +34,8 @@ pub const DEFAULT_ADMIN: SocketAddr = SocketAddr::new(LOOPBACK, 9701);
 const READY_WAIT: Duration = Duration::from_secs(15);
 /// How long a leader that is stopping gets to hand its Lease back.
 const RESIGN_WAIT: Duration = Duration::from_secs(3);
+/// With the wait above, this fits in the 30 s that Kubernetes gives a pod to stop.
+const PICKER_DRAIN: Duration = Duration::from_secs(25);
 
 /// How to run an agent. Any address may have port 0.
 #[derive(Clone, Debug)]
@@ -145,19 +148,26 @@ pub struct Running {
     pub fleet: watch::Receiver<Arc<Fleet>>,
     state: Arc<State>,
     tasks: JoinSet<()>,
+    /// Apart from the other tasks, since clients' responses stream through it.
+    picker: JoinSet<()>,
+    stopping: CancellationToken,
     election: Option<Election>,
     candidacy: DropGuard,
 }
 
 impl Running {
-    /// Stops the agent, gives up its Lease and flushes its decisions.
+    /// Stops the agent, gives up its Lease, lets the picker's requests finish for a while, and
+    /// flushes its decisions.
     pub async fn shutdown(mut self) {
+        self.stopping.cancel();
         self.tasks.shutdown().await;
         self.state.set_standing(false, false);
         drop(self.candidacy);
         if let Some(election) = self.election {
             let _ = timeout(RESIGN_WAIT, election.released).await;
         }
+        let _ = timeout(PICKER_DRAIN, self.picker.join_next()).await;
+        self.picker.shutdown().await;
         self.state.decisions.close().await;
     }
 }
@@ -165,6 +175,7 @@ impl Running {
 /// Starts an agent. Unless it has a Lease to win first, it returns once host names are resolved
 /// and each replica has had a moment to answer.
 pub async fn start(options: Options) -> Result<Running, Error> {
+    raise_open_file_limit();
     let problems = Problems::default();
     let exposures = options.exposures();
     let protects_all = move |config: &Config| {
@@ -214,21 +225,30 @@ pub async fn start(options: Options) -> Result<Running, Error> {
         // To its readers, a channel with no sender means that the agent has stopped.
         None => tasks.spawn(async move { config_sender.closed().await }),
     };
-    let mut serve = |bound: Bound, routes| {
-        tasks.spawn(bound.serve(routes, config.clone(), certificates.clone()));
+    let stopping = CancellationToken::new();
+    let serve = |bound: Bound, routes| {
+        bound.serve(routes, config.clone(), certificates.clone(), stopping.clone())
     };
-    serve(grpc, hub::routes(state.clone()));
-    serve(admin, admin::router(state.clone()));
+    tasks.spawn(serve(grpc, hub::routes(state.clone())));
+    tasks.spawn(serve(admin, admin::router(state.clone())));
     if let Some(bound) = probe_listener {
-        serve(bound, probe::router(probe));
+        tasks.spawn(serve(bound, probe::router(probe)));
     }
-    if let Some(bound) = picker {
-        serve(bound, picker::routes(state.clone(), options.picker_fallbacks));
-    }
+    let picker =
+        picker.map(|bound| serve(bound, picker::routes(state.clone(), options.picker_fallbacks)));
+    let picker = JoinSet::from_iter(picker);
 
     if options.lease.is_none() {
         let _ = timeout(READY_WAIT, state.watch_ready().wait_for(|ready| *ready)).await;
     }
     let (fleet, candidacy) = (state.watch_fleet(), candidacy.drop_guard());
-    Ok(Running { addresses, config, fleet, state, tasks, election, candidacy })
+    Ok(Running { addresses, config, fleet, state, tasks, picker, stopping, election, candidacy })
+}
+
+/// Each replica keeps a connection open, and the usual soft limit is 1,024.
+fn raise_open_file_limit() {
+    let raise = |(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
+    if let Err(error) = getrlimit(Resource::RLIMIT_NOFILE).and_then(raise) {
+        tracing::debug!(%error, "cannot raise the limit on open files");
+    }
 }

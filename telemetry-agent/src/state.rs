@@ -128,9 +128,7 @@ impl State {
     /// Admits a gRPC stream, or says why this agent cannot serve it.
     pub(crate) async fn wait_until_ready(&self) -> Result<(), Status> {
         if !self.is_leader() {
-            return Err(Status::unavailable(
-                "this agent is on standby: it does not hold the Lease",
-            ));
+            return Err(Status::unavailable("this agent is on standby, or is stopping"));
         }
         match timeout(READY_WAIT, self.watch_ready().wait_for(|ready| *ready)).await {
             Ok(Ok(_)) => Ok(()),

@@ -78,7 +78,7 @@ impl AgentFlags {
 }
 
 pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
-    let terminated = terminated();
+    let stop = terminated();
     let config = match &args.config {
         Some(file) => warmroute_config::load(file)?,
         None => warmroute_config::from_backends(&args.backend)?,
@@ -88,8 +88,12 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     let agent = warmroute_agent::start(options).await?;
     announce("listen", &agent);
     println!("ready");
-    terminated.await;
-    agent.shutdown().await;
+    stop.await;
+    // A second signal does not wait for the picker's requests.
+    tokio::select! {
+        () = agent.shutdown() => {}
+        () = terminated() => {}
+    }
     Ok(())
 }
 

@@ -15,7 +15,7 @@ use warmroute_core::router::SHARDS;
 use warmroute_wire::v1::{AgentMessage, GatewayMessage, Hello};
 use warmroute_wire::{decode_change, decode_record};
 
-use super::{GatewayInfo, Link, feed};
+use super::{GatewayInfo, Link, MAX_MESSAGE_BYTES, feed};
 use crate::service::agent_server::{Agent, AgentServer};
 use crate::state::State;
 
@@ -26,7 +26,8 @@ const MAX_CHANGE_BYTES: usize = 2 << 20;
 
 /// The gRPC service that gateways call.
 pub(crate) fn routes(state: Arc<State>) -> axum::Router {
-    tonic::service::Routes::new(AgentServer::new(Service(state))).into_axum_router()
+    let server = AgentServer::new(Service(state)).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    tonic::service::Routes::new(server).into_axum_router()
 }
 
 struct Service(Arc<State>);
