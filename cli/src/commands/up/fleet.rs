@@ -2,13 +2,19 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::watch;
-use tokio_util::sync::CancellationToken;
-use warmroute_config::Config;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::{CancellationToken, DropGuard};
+use warmroute_agent::resolve_fleet;
+use warmroute_config::{AgentSecurity, Config};
 use warmroute_core::fleet::Fleet;
 
 use super::plan::AgentAddress;
+
+/// An agent that is up answers well within this, and the first request then finds its replicas.
+const FIRST_ANSWER: Duration = Duration::from_secs(1);
 
 /// The current config and fleet.
 pub(super) struct Feeds {
@@ -25,8 +31,9 @@ pub(super) async fn join(
     stop: CancellationToken,
 ) -> anyhow::Result<Feeds> {
     let addresses = agents.iter().map(ToString::to_string).collect();
-    let mut remote = warmroute_agent::watch_fleet(addresses, &config.agent, stop.clone())?;
-    let (sender, fleet) = watch::channel(Arc::new(warmroute_agent::resolve_fleet(&config).await));
+    let mut remote = Remote::connect(addresses, &config.agent)?;
+    let _ = timeout(FIRST_ANSWER, remote.fleet.changed()).await;
+    let (sender, fleet) = watch::channel(remote.fleet_or_listed(&config).await);
     let config = match file {
         Some(file) => warmroute_agent::watch_config(file, config, stop.clone()),
         None => watch::channel(Arc::new(config)).1,
@@ -36,17 +43,53 @@ pub(super) async fn join(
         loop {
             let period = local.borrow().resolve_period;
             tokio::select! {
-                Ok(()) = remote.changed() => {}
+                Ok(()) = remote.fleet.changed() => {}
                 Ok(()) = local.changed() => {}
-                () = tokio::time::sleep(period) => {}
+                () = sleep(period) => {}
             }
-            let (sent, config) = (remote.borrow_and_update().clone(), local.borrow().clone());
-            let next = match sent {
-                Some(fleet) => fleet,
-                None => Arc::new(warmroute_agent::resolve_fleet(&config).await),
-            };
+            let config = local.borrow().clone();
+            let next = remote.fleet_or_listed(&config).await;
             sender.send_if_modified(|fleet| std::mem::replace(fleet, next) != *fleet);
+            remote.use_credentials(&config.agent);
         }
     }));
     Ok(Feeds { config, fleet })
+}
+
+struct Remote {
+    addresses: Vec<String>,
+    security: AgentSecurity,
+    fleet: watch::Receiver<Option<Arc<Fleet>>>,
+    last: Option<Arc<Fleet>>,
+    _connection: DropGuard,
+}
+
+impl Remote {
+    fn connect(addresses: Vec<String>, security: &AgentSecurity) -> anyhow::Result<Self> {
+        let stop = CancellationToken::new();
+        Ok(Self {
+            fleet: warmroute_agent::watch_fleet(addresses.clone(), security, stop.clone())?,
+            addresses,
+            security: security.clone(),
+            last: None,
+            _connection: stop.drop_guard(),
+        })
+    }
+
+    fn use_credentials(&mut self, security: &AgentSecurity) {
+        if *security != self.security {
+            match Self::connect(self.addresses.clone(), security) {
+                Ok(fresh) => *self = Self { last: self.last.take(), ..fresh },
+                Err(error) => tracing::error!("{error:#}; the previous credentials stay"),
+            }
+        }
+    }
+
+    async fn fleet_or_listed(&mut self, config: &Config) -> Arc<Fleet> {
+        self.last = self.fleet.borrow_and_update().clone().or(self.last.take());
+        match &self.last {
+            Some(fleet) => fleet.clone(),
+            None => Arc::new(resolve_fleet(config).await),
+        }
+    }
 }

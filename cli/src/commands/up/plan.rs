@@ -230,7 +230,8 @@ fn agent_service(
 pub(crate) fn certificate_files(config: &Config) -> Vec<PathBuf> {
     let backends = config.models.iter().flat_map(|model| &model.backends);
     let clients: Vec<_> = backends.flat_map(|b| &b.tls).chain(&config.agent.client_tls).collect();
-    let identities = clients.iter().flat_map(|tls| &tls.identity).chain(&config.gateway.tls);
+    let servers = config.gateway.tls.iter().chain(&config.agent.tls);
+    let identities = clients.iter().flat_map(|tls| &tls.identity).chain(servers);
     let pairs = identities.flat_map(|identity| [&identity.cert_file, &identity.key_file]);
     pairs.chain(clients.iter().flat_map(|tls| &tls.ca_file)).cloned().collect()
 }
