@@ -1,0 +1,164 @@
+//! What Envoy itself does with a request: paths, headers, retries and its own balancing.
+
+use serde_json::{Value, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use warmroute_core::headers;
+use warmroute_sim::replica::{Hold, Kind, Spec};
+use warmroute_tests::harness::*;
+
+use crate::support::*;
+
+/// Sends `target` as it is written, which an HTTP client would tidy up first.
+async fn raw_get(gateway: &Gateway, target: &str) -> String {
+    let mut socket = TcpStream::connect(gateway.addr()).await.unwrap();
+    let request = format!("GET {target} HTTP/1.1\r\nhost: gateway\r\nconnection: close\r\n\r\n");
+    socket.write_all(request.as_bytes()).await.unwrap();
+    let mut reply = String::new();
+    socket.read_to_string(&mut reply).await.unwrap();
+    reply
+}
+
+/// A gateway whose filter sets no override, so that Envoy balances.
+async fn failing_open(mut config: Value) -> Gateway {
+    config["warmroute"]["shadow"] = true.into();
+    Gateway::up(config).await
+}
+
+#[tokio::test]
+async fn only_inference_paths_reach_a_replica_however_they_are_spelled() {
+    let [a] = replicas();
+    let gateway = Gateway::up(config([&a])).await;
+    let refused = [
+        "/sleep",
+        "/v1/load_lora_adapter",
+        "/config_dump",
+        "/v1/chat/completions/../../../sleep",
+        "/v1/responses/..%2F..%2Fsleep",
+        "/v1/responses/%2e%2e/%2e%2e/sleep",
+        "/v1/responses/..%252F..%252Fsleep",
+        "/v1/responses/..;/cancel",
+        "/v1/chat/completionsx",
+        "/sleep?/v1/chat/completions",
+        "/v2/models/m/config",
+    ];
+    for target in refused {
+        let reply = raw_get(&gateway, target).await;
+        assert!(reply.starts_with("HTTP/1.1 404"), "{target}: {reply}");
+        assert!(reply.contains("application/json") && reply.contains("unknown_url"), "{reply}");
+    }
+    assert_eq!(a.hits("/sleep"), 0);
+
+    for path in ["/v1/messages/count_tokens", "/v1/responses/resp_1", "/v1/responses/resp_1/cancel"]
+    {
+        raw_get(&gateway, &format!("/{path}?beta=true")).await;
+        assert_eq!(a.hits(path), 1, "{path}");
+    }
+}
+
+#[tokio::test]
+async fn the_configured_paths_replace_the_usual_ones() {
+    let [a] = replicas();
+    let mut config = config([&a]);
+    config["warmroute"]["gateway"]["paths"] = json!(["/v1/completions", "/a.b/*"]);
+    let gateway = Gateway::up(config).await;
+    assert_eq!(gateway.send(chat("hello")).await.status, 404);
+    gateway.get("/a.b/c").await;
+    gateway.get("/axb/c").await;
+    assert_eq!((a.hits("/a.b/c"), a.hits("/axb/c"), a.served()), (1, 0, 0));
+}
+
+#[tokio::test]
+async fn a_request_id_is_kept_or_made_and_comes_back() {
+    let [a] = replicas();
+    let gateway = Gateway::up(config([&a])).await;
+    let own = "11111111-2222-4333-8444-555555555555";
+    let kept = gateway.ok(chat("hello").header("x-request-id", own)).await;
+    let made = gateway.ok(chat("hello")).await;
+    let received = a.received();
+    assert_eq!(kept.header("x-request-id"), own);
+    assert_eq!(received[0].headers["x-request-id"], own);
+    assert_eq!(received[1].headers["x-request-id"], made.header("x-request-id"));
+    assert_eq!(received[1].headers["host"], a.addr().to_string());
+}
+
+#[tokio::test]
+async fn routing_headers_are_stripped_even_when_the_filter_does_nothing() {
+    let [a, b] = replicas();
+    let folder = Folder::default();
+    let filter = folder.write("filter.wasm", inert_module(true));
+    let agent = Agent::start(config([&a, &b]), &[]).await;
+    let gateway = Gateway::bare(config([&a, &b]), &agent, &["--filter", &filter]).await;
+    let steer = |request: Request, name| request.header(name, b.addr().to_string());
+    gateway.ok_each(vec![headers::STRIPPED.into_iter().fold(chat("hello"), steer); 40]).await;
+    assert!(a.served() > 0, "every request went where its client said");
+    for request in [a.received(), b.received()].concat() {
+        assert!(!headers::STRIPPED.iter().any(|name| request.headers.contains_key(*name)));
+    }
+}
+
+#[tokio::test]
+async fn no_request_fails_after_replicas_die_while_envoy_balances() {
+    let fleet = replicas::<4>();
+    let gateway = failing_open(config(&fleet)).await;
+    let burst = || (0..64).map(|seed| chat(&text(seed, 500)).held(Hold::Decode));
+    gateway.ok_each(vec![chat("opens connections"); 20]).await;
+    fleet[1..].iter().for_each(|replica| replica.kill());
+    let streams = gateway.open_all(burst()).await;
+    assert!(streams.iter().all(|stream| stream.reply.is_from(&fleet[0])));
+    assert!(gateway.stat("cluster.pool_simulated.upstream_rq_retry").await > 0);
+
+    fleet[0].kill();
+    let refusal = gateway.send(chat("hello")).await;
+    assert_eq!(refusal.status, 503);
+    assert_eq!(refusal.json()["error"]["code"], "replica_unavailable");
+}
+
+#[tokio::test]
+async fn a_request_that_a_replica_has_seen_is_never_sent_again() {
+    let fleet = replicas::<2>();
+    let gateway = Gateway::up(config(&fleet)).await;
+    let insistent = chat("hello").header("x-envoy-retry-on", "5xx,reset");
+    let kill_its_replica = async {
+        let holder = async || fleet.iter().find(|replica| replica.in_flight() > 0);
+        until_some("a replica has the request", holder).await.kill();
+    };
+    let (reply, ()) = tokio::join!(gateway.send(insistent.held(Hold::Headers)), kill_its_replica);
+    assert_eq!(reply.status, 503);
+    assert_eq!(fleet[0].served() + fleet[1].served(), 1);
+}
+
+#[tokio::test]
+async fn envoy_balances_only_over_replicas_that_can_take_the_request() {
+    let [usual, prefill, cordoned, last_resort] = replicas();
+    let triton = replica(Spec::quick(Kind::Triton));
+    let mut config = config([&usual, &prefill, &cordoned, &last_resort, &triton]);
+    let refs = &mut config["providers"]["models"][0]["backend_refs"];
+    refs[1]["role"] = "prefill".into();
+    refs[3]["weight"] = 0.into();
+    config["warmroute"]["cordon"] = json!([cordoned.addr()]);
+    let gateway = failing_open(config).await;
+    let replies = gateway.ok_each(vec![chat("hello"); 40]).await;
+    assert_eq!(shares([&usual], &replies), [40]);
+
+    usual.kill();
+    until("the last resort serves", async || gateway.send(chat("hi")).await.is_from(&last_resort))
+        .await;
+    assert_eq!(prefill.served() + cordoned.served() + triton.hits("/v1/chat/completions"), 0);
+}
+
+#[tokio::test]
+async fn hundreds_of_models_are_served_and_follow_edits() {
+    let [old, new] = [serving("model-199"), serving("model-199")];
+    let with_all_on = |replica| {
+        let model =
+            |n| json!({"name": format!("model-{n}"), "backend_refs": [backend_ref(replica)]});
+        json!({"providers": {"models": Vec::from_iter((0..200).map(model))}})
+    };
+    let gateway = Gateway::up(with_all_on(&old)).await;
+    let request = chat("hello").with("model", "model-199");
+    assert!(gateway.ok(request.clone()).await.is_from(&old));
+    assert!(file_names(&generated_folder(&gateway)).len() < 20, "each costs an inotify instance");
+    gateway.edit_config(with_all_on(&new));
+    until("the new replica serves", async || gateway.ok(request.clone()).await.is_from(&new)).await;
+}

@@ -1,0 +1,86 @@
+//! Edits to the config reach a running Envoy.
+
+use warmroute_sim::replica::Hold;
+use warmroute_tests::harness::*;
+
+use crate::support::*;
+
+#[tokio::test]
+async fn replacing_the_only_replica_fails_no_request_and_cuts_no_stream() {
+    let [old, new] = replicas();
+    let gateway = Gateway::up(config([&old])).await;
+    let envoy = envoy_pid(&gateway);
+    let stream = gateway.open(chat("hello").held(Hold::Decode)).await;
+    under_load(&gateway, async {
+        gateway.edit_config(config([&new]));
+        until("the new replica serves", async || new.served() > 10).await;
+    })
+    .await;
+    old.release();
+    assert!(stream.finish().await.body.ends_with("data: [DONE]\n\n"));
+    assert_eq!(envoy_pid(&gateway), envoy);
+}
+
+#[tokio::test]
+async fn models_come_and_go_while_the_others_serve() {
+    let (stays, visits) = (serving(MODEL), serving("org/visitor.1"));
+    let gateway = Gateway::up(config([&stays])).await;
+    let files = file_names(&generated_folder(&gateway));
+    let visit = async || gateway.send(chat("hello").with("model", "org/visitor.1")).await;
+    under_load(&gateway, async {
+        gateway.edit_config(config([&visits, &stays]));
+        until("the new model serves", async || visit().await.is_from(&visits)).await;
+        gateway.edit_config(config([&stays]));
+        until_eq("the files", files, async || file_names(&generated_folder(&gateway))).await;
+    })
+    .await;
+    assert!(!visit().await.is_from(&visits));
+}
+
+#[tokio::test]
+async fn a_bad_edit_is_reported_and_the_next_good_one_applies() {
+    let [a, b] = replicas();
+    let gateway = Gateway::up(config([&a])).await;
+    gateway.edit_config("providers: [");
+    gateway.process.until_logged("the last good config stays").await;
+    assert!(gateway.ok(chat("hello")).await.is_from(&a));
+    gateway.edit_config(config([&b]));
+    until("the edit applies", async || gateway.ok(chat("hello")).await.is_from(&b)).await;
+}
+
+#[tokio::test]
+async fn a_config_that_envoy_refuses_is_reported_and_not_met_again_by_a_restart() {
+    let [a] = replicas();
+    let folder = Folder::default();
+    let mut config = config([&a]);
+    let gateway = Gateway::up(&config).await;
+    let authority = Authority::new("ca");
+    let mut mismatched = authority.issue_files("localhost", &folder);
+    mismatched["key_file"] = folder.write("other.key", authority.issue("other").key_pem).into();
+    config["warmroute"]["gateway"]["tls"] = mismatched;
+    gateway.edit_config(config);
+    gateway.process.until_logged("Envoy refused the config").await;
+    gateway.ok(chat("hello")).await;
+
+    nix::sys::signal::kill(envoy_pid(&gateway), nix::sys::signal::SIGKILL).unwrap();
+    gateway.process.until_logged("Envoy serves again").await;
+    gateway.ok(chat("hello")).await;
+}
+
+#[tokio::test]
+async fn running_envoy_config_again_writes_only_what_changed_and_envoy_follows() {
+    let [a, b] = replicas();
+    let agent = Agent::start(config([&a]), &[]).await;
+    let gateway = Gateway::bare(config([&a]), &agent, &[]).await;
+    let printed = || String::from_utf8(gateway.generate_again().stdout).unwrap();
+    assert!(printed().contains("is up to date"));
+
+    agent.edit_config(config([&b]));
+    gateway.edit_config(config([&b]));
+    let report = printed();
+    assert!(
+        report.contains("endpoints-pool_simulated") && !report.contains("listeners"),
+        "{report}"
+    );
+    until("the new replica serves", async || gateway.ok(chat("hello")).await.is_from(&b)).await;
+}
