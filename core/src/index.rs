@@ -71,6 +71,8 @@ struct Entry {
     holders: SmallVec<[Holder; 1]>,
     /// The shard's `writes` when it was last written.
     touched: u32,
+    /// How many prompts have gone their own way from here. An importer counts afresh.
+    branches: u8,
 }
 
 #[derive(Debug, Default)]
@@ -147,9 +149,30 @@ impl Index {
         key: Key,
         replicas: &'a Replicas,
     ) -> Option<impl Iterator<Item = Slot> + 'a> {
-        let entry = self.shards.get(key.shard())?.entries.get(&key)?;
+        let entry = self.entry(key)?;
         let alive = entry.holders.iter().filter(move |holder| holder.is_alive(key, replicas));
         Some(alive.map(|holder| holder.slot()))
+    }
+
+    /// How many prompts have gone their own way after `key`.
+    pub(crate) fn branches(&self, key: Key) -> u8 {
+        self.entry(key).map_or(0, |entry| entry.branches)
+    }
+
+    /// Counts a branch at the last known mark of a prompt that is about to be remembered.
+    pub(crate) fn note_branch(&mut self, marks: &[u64]) {
+        let mut keys = marks.iter().rev().map(|mark| Key::mark(*mark));
+        // Searching on from a new mark skips repeats, and an adapter's key after the prompt's own.
+        let fork = (keys.find(|key| self.entry(*key).is_none()))
+            .and_then(|_| keys.find(|key| self.entry(*key).is_some()));
+        let entry = fork.and_then(|key| self.shards.get_mut(key.shard())?.entries.get_mut(&key));
+        if let Some(entry) = entry {
+            entry.branches = entry.branches.saturating_add(1);
+        }
+    }
+
+    fn entry(&self, key: Key) -> Option<&Entry> {
+        self.shards.get(key.shard())?.entries.get(&key)
     }
 
     /// Where a pin points.

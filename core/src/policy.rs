@@ -7,6 +7,8 @@ use crate::settings::Weights;
 
 /// Below this share of the KV cache, usage costs nothing: engines preempt only when nearly full.
 const KV_COMFORT: f64 = 0.8;
+/// A prefix that this many different prompts have continued is a common opening.
+const COMMON_BRANCHES: u8 = 20;
 
 /// A cost, split by cause.
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]
@@ -49,13 +51,16 @@ pub fn cost(inputs: &CostInputs, weights: &Weights) -> f64 {
     queue + prefill + decode + churn + kv_pressure + adapter
 }
 
-/// How much an uncached block counts, 0 to 1, when `sharers` requests in flight hold it and the
-/// pool's replicas have `mean_requests` each.
+/// How much an uncached block counts, 0 to 1, when `sharers` requests in flight hold it,
+/// `branches` prompts have parted ways after it, and the pool's replicas have `mean_requests` each.
 ///
 /// A prefix that is about half a replica's load has outgrown one replica, so copying it is an
 /// investment. Below that a copy only evicts other prefixes, hence the sharp step.
-pub(crate) fn block_weight(sharers: u32, mean_requests: f64) -> f64 {
-    let heat = 2.0 * f64::from(sharers) / (1.0 + mean_requests);
+pub(crate) fn block_weight(sharers: u32, branches: u8, mean_requests: f64) -> f64 {
+    let busy = 1.0 + mean_requests;
+    // An idle fleet has no sharers to count, so branches stand in for them, and fade under load.
+    let stand_ins = f64::from(branches.min(COMMON_BRANCHES)) / 8.0 / busy;
+    let heat = 2.0 * (f64::from(sharers) + stand_ins) / busy;
     // Unlike `powi`, products round alike on every target.
     1.0 / (1.0 + heat * heat * heat * heat)
 }

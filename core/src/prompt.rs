@@ -84,10 +84,11 @@ impl Overlap {
             overlap.add_span(end.saturating_sub(mark.offset), discount);
             end = end.min(mark.offset);
             // A request that holds this mark holds all that comes before it.
-            let sharers = ledger.sharers(key.0);
-            if sharers > 0 {
+            let (sharers, branches) = (ledger.sharers(key.0), index.branches(key));
+            // One branch is only a conversation's next turn.
+            if sharers > 0 || branches > 1 {
                 let mean_load = *mean_load.get_or_insert_with(|| mean_requests(pool, replicas));
-                discount = discount.min(policy::block_weight(sharers, mean_load));
+                discount = discount.min(policy::block_weight(sharers, branches, mean_load));
             }
 
             overlap.remainders.push(overlap.cold);

@@ -135,6 +135,7 @@ impl Router {
             state.recent_tokens += f64::from(charge.pending_tokens);
             state.cache.written += u64::from(charge.pending_tokens);
         }
+        self.index.note_branch(marks);
         for mark in marks {
             self.index.remember(Key::mark(*mark), slot, 0, &self.replicas);
         }

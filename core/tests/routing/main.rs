@@ -6,6 +6,7 @@ mod fail_open;
 mod flights;
 #[cfg(not(target_arch = "wasm32"))]
 mod ledger_properties;
+mod openings;
 mod prefixes;
 mod sharing;
 mod signals;
