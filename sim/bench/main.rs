@@ -5,6 +5,7 @@
 //! router's overhead. It also means that all of them meet the same machine.
 
 mod case;
+mod lag;
 mod process;
 mod report;
 mod routers;
@@ -18,6 +19,8 @@ use clap::{Parser, ValueEnum};
 use futures::future::try_join_all;
 use tokio::signal::unix::{SignalKind, signal};
 use warmroute_sim::drive::{Drive, spawn_fleet};
+use warmroute_sim::engine::Costs;
+use warmroute_sim::fleet::BLOCK_TOKENS;
 use warmroute_sim::replica::{Kind, Replica, Spec};
 use warmroute_sim::summary::Summary;
 use warmroute_sim::workload::{Form, Pattern};
@@ -78,8 +81,8 @@ async fn bench(args: &Args) -> anyhow::Result<()> {
     let mut verdicts = Vec::new();
     let mut failed = 0;
     for case in &cases {
-        let results = run(args, case, &routers).await?;
-        println!("{}", report::results(case, &results));
+        let (results, lag) = run(args, case, &routers).await?;
+        println!("{}", report::results(case, &results, lag));
         verdicts.extend(report::verdicts(case, &results));
         failed += results.iter().map(|(_, summary)| summary.failed).sum::<usize>();
     }
@@ -92,11 +95,12 @@ async fn run(
     args: &Args,
     case: &Case,
     routers: &[Router],
-) -> anyhow::Result<Vec<(Router, Summary)>> {
+) -> anyhow::Result<(Vec<(Router, Summary)>, Duration)> {
     eprintln!("{}: starting {} routers", case.workload.name, routers.len());
     // SGLang has every endpoint that any of the routers polls.
     let spec = Spec {
         kind: Kind::Sglang,
+        costs: Costs { block_tokens: BLOCK_TOKENS, ..Costs::default() },
         speedup: case.speedup,
         write_interval: WRITE_INTERVAL,
         ..Spec::default()
@@ -129,5 +133,6 @@ async fn run(
             }
             anyhow::Ok((*router, outcome.summary))
         });
-    try_join_all(runs).await
+    let (results, lag) = lag::during(try_join_all(runs)).await;
+    Ok((results?, lag))
 }

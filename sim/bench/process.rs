@@ -24,7 +24,11 @@ impl Process {
         let output = || log.as_file().try_clone();
         let child = command.stdin(Stdio::null()).stdout(output()?).stderr(output()?).spawn();
         let program = command.get_program().display();
-        Ok(Self { child: child.with_context(|| format!("cannot run {program}"))?, log, stop_signal })
+        Ok(Self {
+            child: child.with_context(|| format!("cannot run {program}"))?,
+            log,
+            stop_signal,
+        })
     }
 
     /// All that it has printed.

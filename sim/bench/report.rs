@@ -1,5 +1,7 @@
 //! Writes the results, and judges them against the project's targets.
 
+use std::time::Duration;
+
 use warmroute_sim::engine::Costs;
 use warmroute_sim::summary::{Summary, table, time_text};
 use warmroute_sim::workload::Pattern;
@@ -8,6 +10,7 @@ use crate::case::Case;
 use crate::routers::Router;
 
 const SPRAYED_TARGET: f64 = 1.15;
+const MOST_LAG: Duration = Duration::from_millis(5);
 
 /// A figure's name, and how to read it.
 type Measure = (&'static str, fn(&Summary) -> f64);
@@ -16,20 +19,23 @@ const P99: Measure = ("p99 TTFT", |summary| summary.ttft_p99_seconds);
 const E2E: Measure = ("Mean E2E", |summary| summary.e2e_mean_seconds);
 
 /// A heading and a table of what each router gave.
-pub(crate) fn results(case: &Case, results: &[(Router, Summary)]) -> String {
+pub(crate) fn results(case: &Case, results: &[(Router, Summary)], lag: Duration) -> String {
     let Case { workload, rate, speedup, .. } = case;
     let costs = Costs::default();
     let row = |(router, summary): &(Router, Summary)| {
         [&[router.to_string()], &summary.cells()[..]].concat()
     };
+    let warning =
+        if lag > MOST_LAG { ": **the machine was too busy for these figures**" } else { "" };
     format!(
         "### {}\n\n{} requests at {rate:.1} a second (load {:.2}) on {} simulated replicas, sped up \
-         {speedup:.1}x. No-queue TTFT {}.\n\n{}\n",
+         {speedup:.1}x. No-queue TTFT {}. Timers ran {:.1} ms late on average{warning}.\n\n{}\n",
         workload.name,
         workload.requests.len(),
         rate / workload.capacity(&costs),
         workload.speeds.len(),
         time_text(workload.no_queue_ttft(&costs)),
+        lag.as_secs_f64() * 1e3,
         table(&[&["Router"], &Summary::COLUMNS[..]].concat(), 1, results.iter().map(row).collect()),
     )
 }

@@ -16,7 +16,7 @@ use crate::summary::{Sample, Summary};
 use crate::workload::{BYTES_PER_TOKEN, Form, Workload};
 
 /// Tokens in a block. It is what llm-d's index uses, and a run costs a quarter of one with 16.
-const BLOCK_TOKENS: u32 = 64;
+pub const BLOCK_TOKENS: u32 = 64;
 
 /// Virtual time.
 type Micros = u64;
