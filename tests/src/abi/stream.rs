@@ -64,15 +64,6 @@ impl Stream {
         sent.iter().map(|bytes| GatewayMessage::decode(&bytes[..]).expect("a message")).collect()
     }
 
-    /// Closes the stream if a waiting message does not decode, as a gRPC server does.
-    pub fn fail_if_garbled(&self) {
-        let garbled = |bytes: &Vec<u8>| GatewayMessage::decode(&bytes[..]).is_err();
-        if self.0.borrow().sent.iter().any(garbled) {
-            self.0.borrow_mut().sent.clear();
-            self.fail();
-        }
-    }
-
     /// Delivers a message to the module.
     pub fn send(&self, message: &AgentMessage) {
         self.send_bytes(message.encode_to_vec());

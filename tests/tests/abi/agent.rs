@@ -39,8 +39,6 @@ pub(crate) struct Agent {
     /// By cluster.
     pub(crate) moods: BTreeMap<&'static str, Mood>,
     pub(crate) received: Vec<GatewayMessage>,
-    /// Whether a message that does not decode only ends its stream, rather than the test.
-    pub(crate) expects_garbage: bool,
     /// By position among the host's streams.
     sessions: BTreeMap<usize, Session>,
 }
@@ -57,23 +55,13 @@ impl Agent {
             ..Signals::default()
         };
         let signals = replicas.map(|it| Signals { replica: it.id(), ..idle.clone() }).collect();
-        Self {
-            fleet,
-            signals,
-            moods: [].into(),
-            received: Vec::new(),
-            expects_garbage: false,
-            sessions: [].into(),
-        }
+        Self { fleet, signals, moods: [].into(), received: Vec::new(), sessions: [].into() }
     }
 
     pub(crate) fn serve(&mut self, host: &Host) {
         for (index, stream) in host.streams().iter().enumerate() {
             let mood = self.moods.get(&*stream.cluster()).copied().unwrap_or_default();
             let session = self.sessions.entry(index).or_default();
-            if self.expects_garbage {
-                stream.fail_if_garbled();
-            }
             if matches!(mood, Mood::Answering | Mood::Blind) {
                 for message in stream.receive() {
                     assert_eq!(message.sequence, session.acknowledged + 1);

@@ -76,8 +76,6 @@ fn routing_recovers_from_damage_to_any_shared_data() {
         rig.vms.iter().for_each(|vm| poke(vm, 0));
         // Damage can leave a valid fleet that is wrong, which only the agent can put right.
         rig.stream().fail();
-        // Records go from shared data to the agent unread.
-        rig.agent.expects_garbage = true;
         assert_recovers(&mut rig, &format!("damage {seed}"));
     }
 }
