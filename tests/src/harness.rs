@@ -3,7 +3,7 @@
 //! Everything listens on free loopback ports, and every process ends when its handle is dropped.
 //! A helper that cannot do its job panics, and a panic prints the logs of the test's processes.
 //!
-//! The binary is `$WARMROUTE_BIN`, else the one that cargo built beside the test. Envoy is
+//! The binary is `$WARMROUTE_BIN`, else the one in the workspace's `target`. Envoy is
 //! `$ENVOY_BIN`, else on `PATH`.
 
 mod admin;

@@ -92,7 +92,8 @@ async fn client(board: Arc<Mutex<Board>>, number: u64, mut random: fastrand::Rng
                 return;
             }
             // Some clients keep to the first gateway, so load goes on while the other is frozen.
-            let gateway = if number % 3 == 0 { 0 } else { random.usize(..board.gateways.len()) };
+            let gateway =
+                if number.is_multiple_of(3) { 0 } else { random.usize(..board.gateways.len()) };
             (gateway, board.gateways[gateway].clone())
         };
         if messages.len() == TURNS {

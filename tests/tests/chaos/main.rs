@@ -92,13 +92,20 @@ async fn only_requests_on_a_killed_or_frozen_process_fail() {
         }
 
         let healed = Instant::now();
-        let unrouted = async || load.not_routed_since(healed, rig.targets());
+        let mut last_back = Vec::new();
+        let unrouted = async || {
+            let missing = load.not_routed_since(healed, rig.targets());
+            if !missing.is_empty() {
+                last_back.clone_from(&missing);
+            }
+            missing
+        };
         until_eq("what has had no fresh pick", Vec::new(), unrouted).await;
         until("the agent has both gateways", async || rig.is_connected().await).await;
         let recovery = healed.elapsed();
         let faults = Vec::from_iter(struck.iter().map(|(fault, ..)| fault));
         println!("{faults:?} for {length:.1?}: routing was back after {recovery:.1?}");
-        assert!(recovery <= ttl + RECOVERY_MARGIN);
+        assert!(recovery <= ttl + RECOVERY_MARGIN, "the last to be back: {last_back:?}");
         rig.until_swapped().await;
         excused += judge(load.take_failures(), &outages);
 

@@ -184,10 +184,7 @@ async fn a_restarted_replica_is_no_longer_thought_warm() {
     gateway.ok(request.clone()).await;
     assert!(predicted(&gateway, request.clone()).await.1 > 0.95);
 
-    a.restart().unwrap();
-    until("the restart is seen", async || gateway.admin().replica(a.addr()).await["epoch"] != 0)
-        .await;
-    gateway.until_fresh().await;
+    restart(&gateway, &a).await;
 
     let (reply, held) = predicted(&gateway, request).await;
     assert_eq!((held, reply.cached_tokens()), (0.0, Some(0)));

@@ -114,11 +114,29 @@ async fn a_new_replica_gets_work_but_not_a_whole_burst() {
     assert!(shares(&fleet[..3], &heads(&busy)).iter().all(|share| *share > 0));
 
     gateway.edit_config(config(&fleet));
-    until("the new replica serves", async || gateway.ok(ask()).await.is_from(&fleet[3])).await;
+    gateway.admin().until_field(fleet[3].addr(), "/freshness", "fresh").await;
+    until("Envoy has the new replica", async || {
+        gateway.envoy_admin().get("/clusters").await.body.contains(&fleet[3].addr().to_string())
+    })
+    .await;
+    gateway.sync().await;
+    let next = open_in_turn(&gateway, (0..8).map(|_| ask().held(Hold::Decode))).await;
+    assert!(shares([&fleet[3]], &heads(&next))[0] > 0);
     let burst = gateway.open_all((0..40).map(|_| ask().held(Hold::Prefill))).await;
 
     let shares = shares(&fleet, &heads(&burst));
     assert!((1..=20).contains(&shares[3]), "{shares:?}");
+}
+
+#[tokio::test]
+async fn a_replica_that_restarts_is_not_kept_idle_by_the_work_that_it_had() {
+    let fleet: [Replica; 3] = replicas();
+    let gateway = Gateway::up(config(&fleet)).await;
+    gateway.ok_each((0..30).map(|_| chat(&new_text(8_000)))).await;
+
+    restart(&gateway, &fleet[0]).await;
+
+    assert!(shares(&fleet, &gateway.ok_each(uniques(6)).await)[0] > 0);
 }
 
 #[tokio::test]

@@ -94,6 +94,15 @@ pub(crate) async fn until_reason(gateway: &Gateway, reason: &str) -> Reply {
     last.remove(0)
 }
 
+/// Restarts a replica for the first time, and waits for the filter to know.
+pub(crate) async fn restart(gateway: &Gateway, replica: &Replica) {
+    replica.restart().unwrap();
+    let seen = async || gateway.admin().replica(replica.addr()).await["epoch"] != 0;
+    until("the restart is seen", seen).await;
+    gateway.admin().until_field(replica.addr(), "/health", "healthy").await;
+    gateway.until_fresh().await;
+}
+
 /// A request whose body is sent piece by piece. Dropping it aborts the request.
 pub(crate) struct Upload {
     pieces: Option<mpsc::UnboundedSender<Bytes>>,
