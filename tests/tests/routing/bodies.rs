@@ -56,7 +56,8 @@ async fn large_bodies_arrive_unchanged_with_and_without_a_length() {
 async fn a_body_too_large_to_hold_is_forwarded_if_its_model_comes_first() {
     let fleet = two_models();
     let gateway = Gateway::up(config(&fleet)).await;
-    let padding = " ".repeat(45 << 20);
+    // More than the filter holds, and within the 40 MiB that Envoy is sure to take.
+    let padding = " ".repeat(36 << 20);
     let early = Request::raw(CHAT, format!(r#"{{"model":"other","messages":[]{padding}}}"#));
     let late = Request::raw(CHAT, format!(r#"{{"messages":[],{padding}"model":"other"}}"#));
 
