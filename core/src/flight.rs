@@ -119,6 +119,10 @@ impl Flight {
             return;
         }
         self.record.ttft_ms = Some(elapsed(self.started_at, now));
+        // An error's body is no token.
+        if self.has_failed() {
+            return;
+        }
         if let Some(ticket) = self.remote_prefill.take() {
             router.commit(Change::Released(ticket, self.outcome()), now, out);
         } else if let Some(booking) = self.booking {
@@ -164,6 +168,10 @@ impl Flight {
         self.record
     }
 
+    fn has_failed(&self) -> bool {
+        self.record.status.is_some_and(|status| status >= 400)
+    }
+
     fn outcome(&self) -> Outcome {
         match self.record.status {
             Some(200..300) => Outcome::Served,
@@ -192,7 +200,7 @@ impl Flight {
     ) {
         let Some(placement) = &self.placement else { return };
         // A request that has already failed left nothing in the cache.
-        let failed = self.record.status.is_some_and(|status| status >= 400);
+        let failed = self.has_failed();
         let prompt_tokens = self.record.decision.prompt_tokens;
         // Even a fully cached prompt computes its last token.
         let pending_tokens = prompt_tokens.saturating_sub(cached).max(1);

@@ -189,6 +189,18 @@ impl Index {
         }
     }
 
+    /// Records that the replica in `slot` does not hold `key` after all.
+    pub(crate) fn forget(&mut self, key: Key, slot: Slot) {
+        if let Some(shard) = self.shards.get_mut(key.shard())
+            && let Some(entry) = shard.entries.get_mut(&key)
+            && let Ok(at) = entry.holders.binary_search_by_key(&slot, |holder| holder.slot())
+        {
+            entry.holders.remove(at);
+            shard.holders -= 1;
+            shard.writes = shard.writes.wrapping_add(1);
+        }
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.shards.iter().map(|shard| shard.entries.len()).sum()
     }

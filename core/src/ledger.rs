@@ -15,10 +15,10 @@ const MAX_CHARGES: usize = 65_536;
 const MAX_WRITERS: usize = 4_096;
 
 #[derive(Debug)]
-struct Held {
-    slot: Slot,
-    charge: Charge,
-    marks: Box<[u64]>,
+pub(crate) struct Held {
+    pub(crate) slot: Slot,
+    pub(crate) charge: Charge,
+    pub(crate) marks: Box<[u64]>,
 }
 
 #[derive(Debug, Default)]
@@ -48,7 +48,7 @@ impl Totals {
         }
     }
 
-    fn remove(&mut self, held: &mut Held, replicas: &mut Replicas) {
+    fn remove(&mut self, held: &Held, replicas: &mut Replicas) {
         self.charges = self.charges.saturating_sub(1);
         for mark in &held.marks {
             if let Entry::Occupied(mut sharers) = self.sharers.entry(*mark) {
@@ -58,9 +58,10 @@ impl Totals {
                 }
             }
         }
-        held.finish_prefill(replicas);
         if let Some(state) = replicas.get_mut(held.slot) {
             let load = &mut state.load;
+            load.pending_tokens =
+                load.pending_tokens.saturating_sub(held.charge.pending_tokens.into());
             load.requests = load.requests.saturating_sub(1);
             load.resident_tokens =
                 load.resident_tokens.saturating_sub(held.charge.prompt_tokens.into());
@@ -69,10 +70,12 @@ impl Totals {
 }
 
 impl Held {
+    /// Only now have the tokens entered the cache: a prompt that is refused evicts nothing.
     fn finish_prefill(&mut self, replicas: &mut Replicas) {
         let pending = std::mem::take(&mut self.charge.pending_tokens);
         if let Some(state) = replicas.get_mut(self.slot) {
             state.load.pending_tokens = state.load.pending_tokens.saturating_sub(pending.into());
+            state.cache.written += u64::from(pending);
         }
     }
 }
@@ -134,11 +137,10 @@ impl Ledger {
         }
     }
 
-    /// Removes a charge and says where it was.
-    pub(crate) fn release(&mut self, ticket: Ticket, replicas: &mut Replicas) -> Option<Slot> {
-        let mut held = self.writers.get_mut(&ticket.writer)?.charges.remove(&ticket.serial)?;
-        self.totals.remove(&mut held, replicas);
-        Some(held.slot)
+    pub(crate) fn release(&mut self, ticket: Ticket, replicas: &mut Replicas) -> Option<Held> {
+        let held = self.writers.get_mut(&ticket.writer)?.charges.remove(&ticket.serial)?;
+        self.totals.remove(&held, replicas);
+        Some(held)
     }
 
     /// Makes a writer's charges exactly `charges`.
@@ -173,7 +175,7 @@ impl Ledger {
         self.writers.retain(|id, writer| {
             let alive = *id == own || elapsed(writer.heard_at, now) <= WRITER_TTL;
             if !alive {
-                for held in writer.charges.values_mut() {
+                for held in writer.charges.values() {
                     self.totals.remove(held, replicas);
                 }
             }

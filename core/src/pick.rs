@@ -131,6 +131,11 @@ impl Router {
         self.pools.resolve(model).is_some()
     }
 
+    /// Whether the model that a request names can change which replicas may serve it.
+    pub fn model_matters(&self) -> bool {
+        !self.pools.is_uniform()
+    }
+
     /// Decides where a request should go.
     pub fn pick(&self, query: &Query<'_>, now: Millis) -> Pick {
         let settings = &self.fleet().settings;
@@ -153,7 +158,8 @@ impl Router {
         decision.model = own_name.unwrap_or(&pool.model).to_owned();
         let adapter =
             name.filter(|_| naming == Naming::Adapter).map(|name| id_hash(name.as_bytes()));
-        let scope = mix(pool.seed, adapter.unwrap_or(0));
+        let scope =
+            mix(pool.seed, adapter.or(own_name.map(|name| id_hash(name.as_bytes()))).unwrap_or(0));
 
         let bytes = match facts.prompt_bytes {
             0 if facts.marks.is_empty() => UNKNOWN_PROMPT_BYTES,

@@ -144,6 +144,15 @@ impl Pools {
         self.views.is_empty()
     }
 
+    /// Whether there is one pool, whose members all take the same names.
+    pub(crate) fn is_uniform(&self) -> bool {
+        let [pool] = self.views.as_slice() else { return false };
+        let takes_all = |member: &Member| {
+            member.served_names.is_empty() || member.served_names.len() >= pool.served_names.len()
+        };
+        pool.members.iter().all(takes_all)
+    }
+
     pub(crate) fn resolve(&self, name: Option<&str>) -> Option<(&Arc<PoolView>, Naming)> {
         if let Some((at, naming)) = name.and_then(|name| self.names.get(name)) {
             return Some((self.views.get(*at)?, *naming));

@@ -156,6 +156,7 @@ impl ReplicaState {
     pub(crate) fn restart(&mut self, epoch: u64) {
         self.cache.clear();
         self.cache.epoch = epoch;
+        self.recent_tokens = 0.0;
         self.adapters.clear();
         self.standing = Standing::default();
     }
@@ -163,6 +164,13 @@ impl ReplicaState {
     pub(crate) fn observe(&mut self, signals: &Signals, now: Millis) {
         if signals.epoch > self.cache.epoch {
             self.restart(signals.epoch);
+        }
+        // What it was given before it left the fleet should not slow its ramp on top.
+        if signals
+            .uptime_ms
+            .is_some_and(|uptime| self.telemetry.uptime_ms.is_none_or(|last| uptime < last))
+        {
+            self.recent_tokens = 0.0;
         }
         self.cache.capacity = signals.kv_capacity_tokens.unwrap_or(DEFAULT_CAPACITY_TOKENS);
         for name in signals.adapters.iter().flatten().take(MAX_ADAPTERS) {

@@ -2,7 +2,7 @@
 
 use hashbrown::HashMap;
 
-use crate::change::{Change, Charge, IndexShard, Ticket};
+use crate::change::{Change, Charge, IndexShard, Outcome, Ticket};
 use crate::fleet::{Fleet, ReplicaId};
 pub use crate::index::SHARDS;
 use crate::index::{Index, Key};
@@ -106,12 +106,7 @@ impl Router {
                 }
             }
             Change::Prefilled(ticket) => self.ledger.finish_prefill(*ticket, &mut self.replicas),
-            Change::Released(ticket, outcome) => {
-                let slot = self.ledger.release(*ticket, &mut self.replicas);
-                if let Some(state) = slot.and_then(|slot| self.replicas.get_mut(slot)) {
-                    state.record(*outcome, now);
-                }
-            }
+            Change::Released(ticket, outcome) => self.release(*ticket, *outcome, now),
             Change::Pinned { key, replica } => {
                 if let Some(slot) = self.replicas.admit(*replica, now) {
                     self.index.remember(Key::pin(*key), slot, 0, &self.replicas);
@@ -133,11 +128,31 @@ impl Router {
         let Some(slot) = self.replicas.admit(charge.replica, now) else { return };
         if let Some(state) = self.replicas.get_mut(slot) {
             state.recent_tokens += f64::from(charge.pending_tokens);
-            state.cache.written += u64::from(charge.pending_tokens);
         }
         self.index.note_branch(marks);
         for mark in marks {
             self.index.remember(Key::mark(*mark), slot, 0, &self.replicas);
+        }
+    }
+
+    fn release(&mut self, ticket: Ticket, outcome: Outcome, now: Millis) {
+        if outcome == Outcome::Served {
+            self.ledger.finish_prefill(ticket, &mut self.replicas);
+        }
+        let Some(held) = self.ledger.release(ticket, &mut self.replicas) else { return };
+        let Some(state) = self.replicas.get_mut(held.slot) else { return };
+        state.record(outcome, now);
+        match outcome {
+            Outcome::Served => {}
+            // A prompt that was refused or abandoned before its first token displaced nothing.
+            Outcome::Neutral => {
+                state.recent_tokens =
+                    (state.recent_tokens - f64::from(held.charge.pending_tokens)).max(0.0);
+            }
+            // Otherwise affinity would bring each retry back, until one bad prompt ejected it.
+            Outcome::Failed => {
+                held.marks.iter().for_each(|mark| self.index.forget(Key::mark(*mark), held.slot))
+            }
         }
     }
 

@@ -20,12 +20,17 @@ use crate::worker::Worker;
 /// About a million tokens. Once the pool is known, more than this is not worth waiting for.
 const ENOUGH_TO_PICK: usize = 4 << 20;
 /// The most that one worker holds, over all its requests.
-const HELD_BUDGET: usize = 128 << 20;
+const HELD_BUDGET: usize = 160 << 20;
+/// The part of that which bodies beyond [`ENOUGH_TO_PICK`] cannot take from ordinary ones.
+const ORDINARY_RESERVE: usize = 32 << 20;
 /// A body this small is held even over budget, so that large uploads cannot degrade small ones.
 const ALWAYS_HELD: usize = 64 << 10;
+/// The most that a body is charged for when it could not be understood.
+const MOST_UNREAD_BYTES: u32 = 128 << 10;
 
 struct Upload {
-    /// `None` once a part of the body could not be read.
+    /// `None` for a body that cannot be read. It is held all the same, or an upload that stalls
+    /// would count as a running request.
     scanner: Option<Scanner>,
     held: usize,
 }
@@ -124,10 +129,12 @@ impl State {
             }
             Kind::Inference(head) => {
                 self.head = head;
-                if end || self.head.opaque || worker.config.header_only {
+                let hopeless =
+                    self.head.opaque && !worker.router.has_pool_for(self.head.model.as_deref());
+                if end || hopeless || worker.config.header_only {
                     self.decide(worker, RequestFacts::default(), None);
                 } else {
-                    let scanner = Some(Scanner::new(self.head.api));
+                    let scanner = (!self.head.opaque).then(|| Scanner::new(self.head.api));
                     self.phase = Phase::Holding(Box::new(Upload { scanner, held: 0 }));
                 }
             }
@@ -143,14 +150,17 @@ impl State {
         upload.scanner.take_if(|scanner| {
             !host::read_buffer(BufferType::HttpRequestBody, unread, |bytes| scanner.feed(bytes))
         });
-        let Some(scanner) = upload.scanner.as_ref().filter(|_| !end) else {
+        if end {
             return self.stop_holding(worker, None);
-        };
+        }
 
         let limit = worker.config.max_held_bytes;
-        let model = self.head.model.as_deref().or(scanner.model());
-        let pool_is_settled = model.is_some() || worker.router.has_pool_for(None);
-        let over_budget = worker.held_bytes > HELD_BUDGET && size > ALWAYS_HELD;
+        let may_name_model =
+            upload.scanner.as_ref().is_some_and(|scanner| scanner.model().is_none());
+        let pool_is_settled =
+            self.head.model.is_some() || !may_name_model || !worker.router.model_matters();
+        let budget = HELD_BUDGET - if size > ENOUGH_TO_PICK { ORDINARY_RESERVE } else { 0 };
+        let over_budget = worker.held_bytes > budget && size > ALWAYS_HELD;
         if pool_is_settled && (over_budget || size >= ENOUGH_TO_PICK.min(limit / 2)) {
             worker.stats.early_picks.add(1);
             self.stop_holding(worker, None);
@@ -183,7 +193,7 @@ impl State {
         facts.previous_response = facts.previous_response.or(head.response);
         // Multipart and compressed bodies are mostly not text, so their size says little.
         if facts.marks.is_empty() && !head.opaque {
-            facts.prompt_bytes = head.content_length.unwrap_or(0).min(ENOUGH_TO_PICK as u32);
+            facts.prompt_bytes = head.content_length.unwrap_or(0).min(MOST_UNREAD_BYTES);
         }
         let query = Query {
             model: head.model.as_deref(),

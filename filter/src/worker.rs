@@ -18,6 +18,7 @@ use crate::shared::{self, checkpoint, take_u64};
 use crate::stats::Stats;
 
 const ROUTER_TICK: Millis = 100;
+const CATCH_UP_PASSES: usize = 3;
 /// Each failed attempt means that another VM succeeded, so this many is rare even with 64 workers.
 const APPEND_ATTEMPTS: usize = 32;
 /// Changes beyond this are not relayed. The next heartbeat repairs the ledger.
@@ -38,17 +39,21 @@ pub(crate) struct Worker {
     cursor: Cursor,
     entries: Vec<u8>,
     started: bool,
+    /// Whether the fleet in use is one that the agent sent under another configuration.
+    fleet_is_inherited: bool,
+    /// When the agent last sent observations.
+    heard_at: Option<Millis>,
     ticked_at: Millis,
     /// The wall clock less the steady one.
     unix_offset: Millis,
 }
 
 impl Worker {
-    pub(crate) fn new(mut config: Config, seed: u64, now: Millis) -> Self {
+    pub(crate) fn new(config: Config, seed: u64, now: Millis) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
         shared::create_keys(random.u64(..));
         let mut router = Router::new(random.u64(..));
-        router.set_fleet(std::mem::take(&mut config.fleet), now);
+        router.set_fleet(config.fleet.clone(), now);
         Self {
             config,
             router,
@@ -61,6 +66,8 @@ impl Worker {
             cursor: Cursor::new(),
             entries: Vec::new(),
             started: false,
+            fleet_is_inherited: false,
+            heard_at: None,
             ticked_at: 0,
             unix_offset: host::unix_ms().wrapping_sub(now),
         }
@@ -76,17 +83,7 @@ impl Worker {
         // Once for the epochs, which the replay needs, and again to be compared with the ledger.
         self.load_observations();
         self.read_ring();
-        let observations = Snapshot::<v1::Observations>::load(snapshot::OBSERVATIONS);
-        let ttl = self.router.fleet().settings.ttl_ms;
-        let agent_is_there = observations.is_some_and(|last| elapsed(last.received_at, now) <= ttl);
-        // With the agent away, a new configuration's fleet is more recent than the agent's last.
-        if let Some(fleet) = Snapshot::<v1::Fleet>::load(snapshot::FLEET)
-            && (agent_is_there
-                || fleet.config == self.config.tag
-                || self.router.fleet().pools.is_empty())
-        {
-            self.router.set_fleet(fleet.message.into(), now);
-        }
+        self.load_fleet();
         self.load_observations();
         self.cursor.overtaken = false;
         checkpoint::restore(&mut self.router, now);
@@ -95,12 +92,17 @@ impl Worker {
 
     /// Applies what the other VMs have done since we last looked.
     pub(crate) fn catch_up(&mut self) {
-        let (new_fleet, new_observations) = self.read_ring();
-        if new_fleet {
-            self.load_fleet();
-        }
-        if new_observations {
-            self.load_observations();
+        // Decoding a snapshot takes long enough for other workers to pick, so look again after it.
+        for _ in 0..CATCH_UP_PASSES {
+            let (new_fleet, new_observations) = self.read_ring();
+            if new_fleet {
+                self.load_fleet();
+            }
+            if new_observations {
+                self.load_observations();
+            } else if !new_fleet {
+                return;
+            }
         }
     }
 
@@ -135,14 +137,25 @@ impl Worker {
         (new_fleet, new_observations)
     }
 
+    /// The agent's last fleet, unless the agent has gone without seeing this configuration, whose
+    /// own fleet is then the more recent.
     fn load_fleet(&mut self) {
-        if let Some(fleet) = Snapshot::<v1::Fleet>::load(snapshot::FLEET) {
-            self.router.set_fleet(fleet.message.into(), fleet.received_at);
-        }
+        let Some(fleet) = Snapshot::<v1::Fleet>::load(snapshot::FLEET) else { return };
+        let now = host::now();
+        let inherited = fleet.config != self.config.tag && !self.config.fleet.pools.is_empty();
+        let outdated = inherited && self.agent_is_gone(now);
+        self.fleet_is_inherited = inherited && !outdated;
+        let fleet = if outdated { self.config.fleet.clone() } else { fleet.message.into() };
+        self.router.set_fleet(fleet, now);
+    }
+
+    fn agent_is_gone(&self, now: Millis) -> bool {
+        self.heard_at.is_none_or(|at| elapsed(at, now) > self.router.fleet().settings.ttl_ms)
     }
 
     fn load_observations(&mut self) {
         if let Some(last) = Snapshot::<v1::Observations>::load(snapshot::OBSERVATIONS) {
+            self.heard_at = Some(last.received_at);
             self.router.observe(&Vec::<Signals>::from(last.message), last.received_at);
         }
     }
@@ -184,6 +197,7 @@ impl Worker {
             if fleet.store(snapshot::FLEET) {
                 note(Kind::Fleet).write(&mut self.entries);
             }
+            self.fleet_is_inherited = false;
             self.router.set_fleet(fleet.message.into(), now);
         }
         for payload in &message.changes {
@@ -205,6 +219,7 @@ impl Worker {
             if observations.store(snapshot::OBSERVATIONS) {
                 note(Kind::Observations).write(&mut self.entries);
             }
+            self.heard_at = Some(now);
             self.router.observe(&Vec::<Signals>::from(observations.message), now);
         }
         self.append_entries();
@@ -231,8 +246,7 @@ impl Worker {
 
     /// Hands queued records and counts over.
     pub(crate) fn flush(&mut self) {
-        let dropped = self.records.post();
-        self.stats.records_dropped.add(dropped);
+        self.records.post();
         self.stats.flush();
     }
 
@@ -242,9 +256,11 @@ impl Worker {
         self.catch_up();
         if std::mem::take(&mut self.cursor.overtaken) {
             self.stats.sharing_failures.add(1);
-            self.load_fleet();
             self.load_observations();
+            self.load_fleet();
             checkpoint::restore(&mut self.router, now);
+        } else if self.fleet_is_inherited && self.agent_is_gone(now) {
+            self.load_fleet();
         }
         // Timers fire a little early as well as late.
         let due = elapsed(self.ticked_at, now) >= ROUTER_TICK * 9 / 10;

@@ -74,14 +74,20 @@ impl Eligible {
         let home = needs.response_home.filter(|home| {
             pool.members.iter().any(|member| {
                 member.slot == *home
-                    && matches!(verdict(member), None | Some(Exclusion::AtCapacity))
+                    && matches!(
+                        verdict(member),
+                        None | Some(Exclusion::AtCapacity | Exclusion::Ejected)
+                    )
             })
         });
         let mut eligible = Self { bound_to_response: home.is_some(), ..Self::default() };
         eligible.members.reserve(pool.members.len());
         for (at, member) in pool.members.iter().enumerate() {
             let elsewhere = home.is_some_and(|home| home != member.slot);
-            match verdict(member).or(elsewhere.then_some(Exclusion::ResponseElsewhere)) {
+            // A home that has been failing is still the only replica that can answer.
+            let verdict = verdict(member)
+                .filter(|why| *why != Exclusion::Ejected || home != Some(member.slot));
+            match verdict.or(elsewhere.then_some(Exclusion::ResponseElsewhere)) {
                 Some(why) => eligible.exclude(member, why),
                 None => eligible.members.push(at),
             }

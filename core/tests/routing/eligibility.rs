@@ -84,13 +84,18 @@ fn a_pool_at_its_cap_is_refused_until_a_request_ends() {
 }
 
 #[test]
-fn a_continued_response_returns_to_its_replica_even_when_busy_and_stale() {
+fn a_continued_response_returns_to_its_replica_even_when_ejected_and_stale() {
     let mut bench = Bench::new(3);
     let flight = bench.start_on(2, &chat(1, 400));
     flight.stored(&mut bench.router, id_hash(b"resp_1"), bench.now, &mut bench.changes);
     bench.finish(flight, Usage::default());
-    bench.observe([Signals { queue_depth: Some(100), ..idle(2) }]);
-    bench.wait(6_000);
+
+    for seed in 2..5 {
+        let failing = bench.start_on(2, &chat(seed, 40));
+        bench.complete(failing, 500);
+    }
+
+    bench.observe((0..3).map(|at| Signals { age_ms: Some(6_000), ..idle(at) }));
     let mut next = scan(&json!({"model": "m", "messages": []}));
     next.previous_response = Some(id_hash(b"resp_1"));
     let pick = bench.pick(&next);
@@ -136,4 +141,18 @@ fn remote_prefill_is_used_only_when_enough_is_uncached() {
     bench.first_token(&mut flight);
     assert_eq!((bench.load(0).requests, bench.load(1).requests), (0, 1));
     assert_eq!(bench.pick(&chat_with("m", &[&prompt, "more"])).prefiller(), None);
+}
+
+#[test]
+fn the_model_matters_unless_one_pool_serves_every_name_alike() {
+    let mut bench = Bench::new(2);
+    assert!(!bench.router.model_matters());
+    bench.edit(|fleet| {
+        fleet.pools[0].replicas[0].served_models = vec!["a".into()];
+        fleet.pools[0].replicas[1].served_models = vec!["b".into()];
+    });
+    assert!(bench.router.model_matters());
+    bench.edit(|fleet| fleet.pools = vec![pool("m", [0]), pool("n", [1])]);
+    bench.edit(|fleet| fleet.pools[1].catch_all = true);
+    assert!(bench.router.model_matters());
 }

@@ -108,3 +108,36 @@ fn the_size_of_a_token_is_learned_from_replies() {
     }
     assert_eq!(bench.pick(&chat(0, 8_000)).decision.prompt_tokens / 100, 40);
 }
+
+#[test]
+fn a_huge_prompt_that_is_refused_evicts_nothing_and_repels_no_one() {
+    let mut bench = Bench::new(1);
+    bench.observe([Signals { kv_capacity_tokens: Some(10_000), ..idle(0) }]);
+    let prompt = chat(1, 4_000);
+    bench.serve(&prompt);
+    let before = bench.pick(&prompt).decision.candidates[0].inputs;
+    let refused = bench.start(&chat(2, 100_000));
+    bench.complete(refused, 400);
+    assert_eq!(bench.pick(&prompt).decision.candidates[0].inputs, before);
+}
+
+#[test]
+fn a_prompt_that_a_replica_failed_is_retried_on_another() {
+    let mut bench = Bench::new(2);
+    let prompt = chat(1, 4_000);
+    let failed = bench.start_on(0, &prompt);
+    bench.complete(failed, 500);
+    assert_eq!(bench.picks(&prompt), [1]);
+}
+
+#[test]
+fn two_models_in_a_catch_all_pool_share_no_prefix() {
+    let mut bench = Bench::new(1);
+    bench.edit(|fleet| {
+        fleet.pools[0].catch_all = true;
+        fleet.pools[0].aliases.push("other".into());
+    });
+    let prompt = text(1, 4_000);
+    bench.serve(&chat_with("m", &[&prompt]));
+    assert_eq!(bench.cached_on(0, &chat_with("other", &[&prompt])), 0);
+}

@@ -179,3 +179,13 @@ fn recorded_candidates_replay_to_the_same_pick() {
         assert_eq!(policy::best(&decision.candidates, &decision.weights), decision.picked());
     }
 }
+
+#[test]
+fn a_replica_that_returns_gets_work_at_once() {
+    for returned in [Signals { epoch: 1, ..idle(0) }, idle(0)] {
+        let mut bench = Bench::new(2);
+        (0..100).for_each(|seed| _ = bench.serve(&chat(seed, 2_000)));
+        bench.observe([Signals { uptime_ms: Some(0), ..returned }]);
+        assert_eq!(bench.picks(&chat(100, 2_000)), [0]);
+    }
+}

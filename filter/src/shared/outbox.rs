@@ -7,6 +7,8 @@ use crate::host;
 const KEY: &str = key!("outbox");
 const MAX_SHARED_BYTES: usize = 1 << 20;
 const MAX_BATCH_BYTES: usize = MAX_SHARED_BYTES / 2;
+/// Looking at a full outbox copies it, under the lock that picks need too.
+const TURNS_TO_SKIP_WHEN_FULL: u8 = 10;
 
 pub(super) fn create_key() {
     super::create(KEY);
@@ -17,7 +19,7 @@ pub(super) fn create_key() {
 pub(crate) struct Batch {
     pub(crate) encoded: Vec<u8>,
     pub(crate) dropped: u64,
-    records: u32,
+    turns_to_skip: u8,
 }
 
 impl Batch {
@@ -28,46 +30,44 @@ impl Batch {
             return 1;
         }
         warmroute_wire::append_record(&mut self.encoded, record);
-        self.records += 1;
+
         0
     }
 
-    /// Moves the batch to shared data, and says how many records were dropped instead. If another VM
-    /// is writing, the batch stays for the next tick.
-    pub(crate) fn post(&mut self) -> u32 {
-        if self.records == 0 && self.dropped == 0 {
-            return 0;
+    /// Moves the batch to shared data. If that is full, or another VM is writing, the batch stays.
+    pub(crate) fn post(&mut self) {
+        self.turns_to_skip = self.turns_to_skip.saturating_sub(1);
+        if self.turns_to_skip > 0 || self.is_empty() {
+            return;
         }
-        let Some((waiting, cas)) = Self::load() else { return 0 };
-        let fits = waiting.encoded.len() + self.encoded.len() <= MAX_SHARED_BYTES;
-        let (added, lost) =
-            if fits { (self.encoded.as_slice(), 0) } else { (&[][..], self.records) };
-        let dropped = waiting.dropped.saturating_add(self.dropped + u64::from(lost));
-        if !host::set_shared(
-            KEY,
-            &[&dropped.to_le_bytes(), &waiting.encoded[..], added].concat(),
-            cas,
-        ) {
-            return 0;
+        let Some((waiting, cas)) = Self::load() else { return };
+        if waiting.encoded.len() + self.encoded.len() > MAX_SHARED_BYTES {
+            self.turns_to_skip = TURNS_TO_SKIP_WHEN_FULL;
+            return;
         }
-        self.encoded.clear();
-        (self.dropped, self.records) = (0, 0);
-        lost
+        let dropped = waiting.dropped.saturating_add(self.dropped).to_le_bytes();
+        if host::set_shared(KEY, &[&dropped, &waiting.encoded[..], &self.encoded[..]].concat(), cas)
+        {
+            self.encoded.clear();
+            self.dropped = 0;
+        }
+    }
+
+    fn is_empty(&self) -> bool {
+        self.encoded.is_empty() && self.dropped == 0
     }
 
     /// Takes all that the other VMs have posted, and this batch with it.
     pub(crate) fn collect(&mut self) -> Self {
-        let posted = Self::load().filter(|(waiting, cas)| {
-            (!waiting.encoded.is_empty() || waiting.dropped > 0)
-                && host::set_shared(KEY, &[0], *cas)
-        });
+        let posted = Self::load()
+            .filter(|(waiting, cas)| !waiting.is_empty() && host::set_shared(KEY, &[0], *cas));
         let mut all = posted.map(|(waiting, _)| waiting).unwrap_or_default();
         if !warmroute_wire::holds_only_records(&all.encoded) {
             all = Self::default();
         }
         all.encoded.append(&mut self.encoded);
         all.dropped = all.dropped.saturating_add(self.dropped);
-        (self.dropped, self.records) = (0, 0);
+        self.dropped = 0;
         all
     }
 
@@ -75,6 +75,6 @@ impl Batch {
         let (mut encoded, cas) = host::shared(KEY)?;
         let dropped = take_u64(&mut encoded.as_slice()).unwrap_or(0);
         encoded.drain(..encoded.len().min(size_of::<u64>()));
-        Some((Self { encoded, dropped, records: 0 }, cas))
+        Some((Self { encoded, dropped, turns_to_skip: 0 }, cas))
     }
 }

@@ -53,6 +53,10 @@ fn held_bodies_share_a_budget_that_spares_small_ones_and_is_given_back() {
     let vm = &rig.vms[0];
     let slow = Vec::from_iter((0..8).map(|_| upload(vm, UNNAMED, 16 * MIB - 1)));
     assert!(slow.iter().all(is_held));
+    assert_eq!(upload(vm, UNNAMED, 5 * MIB).local_reply().unwrap().status, 503);
+    // Huge uploads leave room for ordinary ones.
+    let ordinary = Vec::from_iter((0..8).map(|_| upload(vm, UNNAMED, 4 * MIB - 1)));
+    assert!(ordinary.iter().all(is_held));
 
     let small = vm.request(post_chat(), false);
     chat(0).chunks(100).for_each(|chunk| small.send(chunk, false));
@@ -64,9 +68,19 @@ fn held_bodies_share_a_budget_that_spares_small_ones_and_is_given_back() {
     let refusal = upload(vm, UNNAMED, MIB).local_reply().unwrap();
     assert_eq!((refusal.status, refusal.headers.get("retry-after")), (503, Some("1".into())));
 
-    slow.into_iter().for_each(Request::end);
+    slow.into_iter().chain(ordinary).for_each(Request::end);
     let again = Vec::from_iter((0..8).map(|_| upload(vm, UNNAMED, 16 * MIB - 1)));
     assert!(again.iter().all(is_held));
+}
+
+#[test]
+fn a_compressed_upload_that_stalls_is_not_charged() {
+    let mut rig = Rig::connected(1, fleet(2));
+    let request = rig.vms[0].request(post_chat().with("content-encoding", "gzip"), false);
+    request.send(b"\x1f\x8b", false);
+    assert_eq!(rig.in_flight(), 0);
+    request.send(b"", true);
+    assert_eq!(rig.in_flight(), 1);
 }
 
 #[test]
