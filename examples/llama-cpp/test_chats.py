@@ -73,7 +73,7 @@ def is_healthy(url: str) -> bool:
 def gateway(replicas: list[str]) -> Iterator[str]:
     command = [os.environ["WARMROUTE_BIN"], "up", "--listen", "127.0.0.1:0", "--workers", "2"]
     with running([*command, "--backend", *replicas], stdout=subprocess.PIPE) as up:
-        urls = {}
+        urls: dict[str, str] = {}
         for line in up.stdout or []:
             if line == "ready\n":
                 yield urls["listen"]
