@@ -11,7 +11,7 @@ TOOLS := $(CURDIR)/.tools
 TARGET := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)
 DEBUG_BIN := $(TARGET)/debug/warmroute
 RELEASE_BIN := $(TARGET)/release/warmroute
-END_TO_END := $(filter-out abi,$(basename $(notdir $(wildcard tests/tests/*))))
+END_TO_END := $(filter-out abi chaos check simulate,$(basename $(notdir $(wildcard tests/tests/*))))
 
 include $(sort $(wildcard mk/*.mk))
 

@@ -10,8 +10,6 @@ WASM_RUNNER := $(TOOLS)/wasm-bindgen-$(WASM_BINDGEN)/bin/wasm-bindgen-test-runne
 
 .PHONY: component test-component test-wasm native-trace
 
-add-target = test -d "$$(rustc --print target-libdir --target $(1))" || rustup target add $(1)
-
 $(WASM_RUNNER):
 	cargo install --debug --bin wasm-bindgen-test-runner --version $(WASM_BINDGEN) \
 		--root $(TOOLS)/wasm-bindgen-$(WASM_BINDGEN) wasm-bindgen-cli

@@ -298,7 +298,8 @@ fn token_ids_cost_four_bytes_and_lists_are_batches() {
 
 #[test]
 fn media_count_in_the_hash_at_a_fixed_cost() {
-    let shapes: [(Api, &str, fn(String) -> Value); 4] = [
+    type Part = fn(String) -> Value;
+    let shapes: [(Api, &str, Part); 4] = [
         (Api::Chat, "messages", |url| json!({"type": "image_url", "image_url": {"url": url}})),
         (Api::Chat, "messages", |url| json!({"audio_url": url})),
         (Api::Responses, "input", |data| json!({"type": "input_file", "file_data": data})),

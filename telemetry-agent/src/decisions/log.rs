@@ -22,9 +22,12 @@ const MAX_QUEUED_BYTES: usize = 16 << 20;
 const BATCH: usize = 256;
 const CLOSE_WAIT: Duration = Duration::from_secs(5);
 
+/// The queue, and the signal that its thread has ended.
+type WriterThread = (Sender<Arc<Entry>>, oneshot::Receiver<()>);
+
 pub(super) struct Log {
-    /// The queue, and the signal that its thread has ended. Both are gone once it is closed.
-    writer: Mutex<Option<(Sender<Arc<Entry>>, oneshot::Receiver<()>)>>,
+    /// Gone once the log is closed.
+    writer: Mutex<Option<WriterThread>>,
     shared: Arc<Shared>,
 }
 

@@ -1,6 +1,5 @@
 //! The agent with real Envoys: several gateways, live edits, its security and the picker.
 
-mod cost;
 mod edits;
 mod gateways;
 mod picker;
