@@ -50,7 +50,7 @@ struct Args {
     /// How long each workload sends for; a trace gets three times as long
     #[arg(long, default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..=3_600))]
     seconds: u32,
-    /// Send chats as lists of messages, though not every rival then sees the whole prompt
+    /// Send each prompt as a list of messages instead of one string
     #[arg(long)]
     messages: bool,
 }
