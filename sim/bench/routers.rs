@@ -37,6 +37,7 @@ pub(crate) struct Programs {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[expect(clippy::enum_variant_names, reason = "these are the products' names")]
 pub(crate) enum Router {
     Warmroute,
     /// Four gateways that share an agent, with each request sent to one at random
