@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::binary::Binary;
 use crate::render::{self, BOOTSTRAP, CLUSTERS, ENDPOINTS_PREFIX, FILTER, File, MODULE_PREFIX};
-use crate::{Error, Spec};
+use crate::{Error, Pool, Spec};
 
 /// Envoy watches each file separately. Without its admin listener to ask, a pause keeps the order.
 const PAUSE_BETWEEN_FILES: Duration = Duration::from_millis(100);
@@ -107,6 +107,11 @@ impl Directory {
 
     pub(crate) fn differs(&self, file: &File) -> bool {
         self.read(&file.name).as_ref() != Some(&file.bytes)
+    }
+
+    pub(crate) fn has_clusters_for(&self, pools: &[Pool]) -> bool {
+        let clusters = self.resources(CLUSTERS.file);
+        pools.iter().all(|pool| clusters.iter().any(|cluster| cluster["name"] == pool.id))
     }
 
     /// The `version_info` of a watched file.

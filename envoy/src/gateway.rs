@@ -61,7 +61,7 @@ impl Gateway {
     }
 
     /// Brings the running Envoy to `spec`, keeping its addresses. A part that Envoy refuses stays
-    /// as it was while the other parts change; the error tells of the first such part.
+    /// as it was while the other parts change; a refused filter outranks other errors.
     pub async fn apply(&mut self, spec: &Spec) -> Result<(), Error> {
         let mut outcome = Ok(());
         let mut refused = Vec::new();
@@ -73,8 +73,13 @@ impl Gateway {
                 None => self.directory.replace(&file)?,
                 Some(watched) => {
                     if let Some(refusal) = self.offer(watched, &file).await? {
-                        outcome = outcome.and(Err(refusal));
+                        if outcome.is_ok() || watched == FILTER {
+                            outcome = Err(refusal);
+                        }
                         refused.push(file.name);
+                        if watched == CLUSTERS && !self.directory.has_clusters_for(&spec.pools) {
+                            refused.push(ROUTES.file.to_owned());
+                        }
                     }
                 }
             }
@@ -126,8 +131,7 @@ impl Gateway {
 
     /// Closes the port, gives running requests up to `drain` to finish, and ends Envoy.
     pub async fn stop(self, drain: Duration) {
-        self.process.drain(drain).await;
-        sleep(LAST_RECORDS).await;
+        self.process.drain(drain, LAST_RECORDS).await;
         self.process.terminate().await;
     }
 }

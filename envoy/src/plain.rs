@@ -67,7 +67,7 @@ impl Envoy {
 
     /// Closes the port, gives running requests up to `drain` to finish, and ends Envoy.
     pub async fn stop(self, drain: Duration) {
-        self.process.drain(drain).await;
+        self.process.drain(drain, Duration::ZERO).await;
         self.process.terminate().await;
     }
 }

@@ -11,7 +11,7 @@ use std::time::Duration;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tokio::sync::{oneshot, watch};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::Error;
 use crate::admin::Admin;
@@ -118,9 +118,10 @@ impl Process {
         self.complaints.take()
     }
 
-    /// Refuses new connections, and waits up to `limit` for the running requests to end.
-    pub(crate) async fn drain(&self, limit: Duration) {
-        match timeout(limit, self.until_idle()).await {
+    /// Refuses new connections, and waits up to `limit` for the running requests to end and for
+    /// `quiet` to pass without another: a connection that is open may still bring one.
+    pub(crate) async fn drain(&self, limit: Duration, quiet: Duration) {
+        match timeout(limit.saturating_add(quiet), self.until_idle(quiet)).await {
             Ok(Ok(())) => {}
             Ok(Err(error)) => tracing::debug!("not draining: {error}"),
             Err(_) if limit.is_zero() => {}
@@ -128,19 +129,24 @@ impl Process {
         }
     }
 
-    async fn until_idle(&self) -> Result<(), Error> {
+    async fn until_idle(&self, quiet: Duration) -> Result<(), Error> {
         // The first call ends each open connection after its reply; the second closes the port.
         self.admin.post("/healthcheck/fail").await?;
         self.admin.post("/drain_listeners").await?;
         let prefix = format!("http.{LISTENER}.downstream_");
         let mut announced = false;
+        let mut last_busy = Instant::now();
         loop {
             sleep(POLL).await;
             let stats = self.admin.stats(&prefix).await?;
             let running = stats.number(&format!("{prefix}rq_active"));
             if running == 0 && stats.number(&format!("{prefix}cx_tx_bytes_buffered")) == 0 {
-                return Ok(());
+                if last_busy.elapsed() >= quiet {
+                    return Ok(());
+                }
+                continue;
             }
+            last_busy = Instant::now();
             if !std::mem::replace(&mut announced, true) {
                 tracing::info!(running, "waiting for requests to finish");
             }

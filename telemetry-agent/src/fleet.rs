@@ -55,7 +55,7 @@ pub(crate) fn build(
     let mut pools = Vec::new();
     for (model, seats) in &seats {
         let mut pool = Pool {
-            id: pool_id(if model.catch_all { "default" } else { &model.name }),
+            id: pool_id(&model.name),
             model: model.name.clone(),
             aliases: model.aliases.clone(),
             adapters: model.adapters.clone(),

@@ -4,7 +4,8 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::Context;
-use warmroute_config::Source;
+use warmroute_config::{Config, Source};
+use warmroute_core::fleet::Role;
 
 use super::up::plan::{self, AgentAddress, DEFAULT_ENVOY_ADMIN, DEFAULT_LISTEN, Plan, Site};
 
@@ -33,14 +34,8 @@ pub(crate) struct Args {
 
 pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     let config = warmroute_config::load(&args.config)?;
-    let mut backends = config.models.iter().flat_map(|model| &model.backends);
-    if let Some(backend) = backends.find(|b| matches!(b.source, Source::Kubernetes(_))) {
-        anyhow::bail!(
-            "`{}` uses discovery, and files that are written once cannot follow it; \
-             run Envoy with `warmroute up --agent` instead",
-            backend.name
-        );
-    }
+    let unchanged = || format!("{} is unchanged", args.out.display());
+    check_backends(&config, args.out.join("envoy.json").exists()).await.with_context(unchanged)?;
     let site = Site {
         node: "warmroute".to_owned(),
         listen: args.listen,
@@ -48,7 +43,6 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
         agents: args.agent,
         owns_agent: false,
     };
-    let unchanged = || format!("{} is unchanged", args.out.display());
     let module = plan::load_module(args.filter.as_deref()).with_context(unchanged)?;
     let plan = Plan::new(&site, &config, module).with_context(unchanged)?;
     let fleet = warmroute_agent::resolve_fleet(&config).await;
@@ -68,5 +62,31 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
         tracing::warn!("the bootstrap changed, and Envoy reads it only when it starts");
     }
     println!("Run it with: envoy -c {}", written.bootstrap.display());
+    Ok(())
+}
+
+/// Files that are written once hold only what the config and DNS say now.
+async fn check_backends(config: &Config, is_update: bool) -> anyhow::Result<()> {
+    for model in &config.models {
+        if model.prefill_sidecar && !model.backends.iter().any(|b| b.role == Some(Role::Prefill)) {
+            tracing::warn!(
+                "model {:?} has no ref with `role: prefill`, so Envoy may fail open to any of them",
+                model.name
+            );
+        }
+        for backend in &model.backends {
+            let Source::Host { host, port } = &backend.source else {
+                anyhow::bail!(
+                    "`{}` uses discovery, which these files cannot follow; run Envoy with \
+                     `warmroute up --agent` instead",
+                    backend.name
+                );
+            };
+            // A DNS outage must not empty a pool that is serving.
+            if is_update && let Err(error) = tokio::net::lookup_host((host.as_str(), *port)).await {
+                anyhow::bail!("cannot resolve {host:?}: {error}");
+            }
+        }
+    }
     Ok(())
 }

@@ -34,6 +34,7 @@ pub(super) fn traffic(spec: &Spec, dir: &Path) -> Value {
         )],
         // Every client is external, so its x-envoy-* retry and time-out headers are dropped.
         "use_remote_address": true,
+        "skip_xff_append": true,
         "preserve_external_request_id": true,
         "always_set_request_id_in_response": true,
         // The list of paths is checked against the same text that a replica gets.

@@ -69,11 +69,14 @@ pub(crate) fn files(spec: &Spec, dir: &Path, running: Vec<Value>) -> Vec<File> {
     let module_name = format!("{MODULE_PREFIX}{}.wasm", spec.filter.module.sha256());
     let filter = filter::extension_config(spec, &dir.join(&module_name));
     let module = spec.filter.module.bytes().to_vec();
-    let (clusters, endpoints) = clusters::all(spec, dir);
+    let (mut clusters, endpoints) = clusters::all(spec, dir);
     let leaving = running
         .into_iter()
         .filter(|old| clusters.iter().all(|cluster| cluster["name"] != old["name"]));
     let overlap: Vec<Value> = clusters.iter().cloned().chain(leaving).collect();
+    // Connections to a replaced listener keep calling the semantic router for as long as they last.
+    let gone = overlap.iter().skip(clusters.len());
+    clusters.extend(gone.filter(|old| old["name"] == clusters::SEMANTIC_ROUTER).cloned());
 
     let mut files = vec![File { name: module_name, bytes: module, private: false, watched: None }];
     files.extend(endpoints);

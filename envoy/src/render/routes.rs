@@ -23,16 +23,13 @@ pub(super) fn table(spec: &Spec) -> Value {
         refuse_other_paths(&spec.paths),
     ];
     for pool in &spec.pools {
-        // With nothing to choose, requests are served even while the filter knows no fleet.
-        let named = (spec.pools.len() > 1)
-            .then(|| json!({ "name": spec.headers.pool, "string_match": { "exact": pool.id } }));
-        for path in pool.partly_served_paths() {
-            let conditions = named.iter().cloned().chain([path_is_one_of(slice::from_ref(path))]);
-            let mut route = forward(pool, &Vec::from_iter(conditions));
-            route["route"]["metadata_match"]["filter_metadata"][SUBSETS][path] = true.into();
-            routes.push(route);
-        }
-        routes.push(forward(pool, named.as_slice()));
+        let named = json!({ "name": spec.headers.pool, "string_match": { "exact": pool.id } });
+        routes.extend(pool_routes(pool, &named));
+    }
+    if let [only] = spec.pools.as_slice() {
+        // With nothing to choose, a request is served even when the filter has named no pool.
+        let unnamed = json!({ "name": spec.headers.pool, "present_match": false });
+        routes.extend(pool_routes(only, &unnamed));
     }
     routes.push(answer(&[], 503, &no_replicas));
     let mut host = json!({ "name": "warmroute", "domains": ["*"], "routes": routes });
@@ -40,6 +37,15 @@ pub(super) fn table(spec: &Spec) -> Value {
         host["typed_per_filter_config"] = json!({ API_KEYS: api_keys(&spec.api_keys) });
     }
     typed("config.route.v3.RouteConfiguration", json!({ "name": NAME, "virtual_hosts": [host] }))
+}
+
+fn pool_routes(pool: &Pool, selected: &Value) -> Vec<Value> {
+    let subsets = pool.partly_served_paths().into_iter().map(|path| {
+        let mut route = forward(pool, &[selected.clone(), path_is_one_of(slice::from_ref(path))]);
+        route["route"]["metadata_match"]["filter_metadata"][SUBSETS][path] = true.into();
+        route
+    });
+    subsets.chain([forward(pool, slice::from_ref(selected))]).collect()
 }
 
 fn health_check(path: &str, status: u16, body: &Value) -> Value {

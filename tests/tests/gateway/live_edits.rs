@@ -84,3 +84,14 @@ async fn running_envoy_config_again_writes_only_what_changed_and_envoy_follows()
     );
     until("the new replica serves", async || gateway.ok(chat("hello")).await.is_from(&b)).await;
 }
+
+#[tokio::test]
+async fn a_model_that_envoy_has_no_route_for_never_reaches_another_models_replicas() {
+    let (known, other) = (serving(MODEL), serving("other"));
+    let agent = Agent::start(config([&known, &other]), &[]).await;
+    let gateway = Gateway::bare(config([&known]), &agent, &[]).await;
+    gateway.until_fresh().await;
+    assert_eq!(gateway.send(chat("hello").with("model", "other")).await.status, 503);
+    assert_eq!(known.served(), 0);
+    assert!(gateway.ok(chat("hello")).await.is_from(&known));
+}

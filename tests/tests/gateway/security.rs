@@ -160,6 +160,21 @@ async fn a_joined_gateway_follows_its_agent_through_a_change_of_token() {
 }
 
 #[tokio::test]
+async fn a_token_follows_its_address_when_the_gateway_and_the_agent_number_refs_differently() {
+    let (dropped, kept) = (guarded("token-a", None), guarded("token-b", None));
+    let unnamed =
+        |replica: &Replica| json!({"endpoint": replica.url(), "api_key": replica.spec().token});
+    let listing = |refs| json!({"providers": {"models": [{"name": MODEL, "backend_refs": refs}]}});
+    let agent = Agent::start(listing(vec![unnamed(&dropped), unnamed(&kept)]), &[]).await;
+    let flags = ["--agent", &agent.addr().to_string()];
+    let gateway = Gateway::up_with(listing(vec![unnamed(&kept)]), &flags).await;
+    gateway.process.until_logged("has no credentials for it").await;
+    let replies = gateway.ok_each((0..10).map(|seed| chat(&text(seed, 2_000)))).await;
+    assert_eq!(shares([&kept], &replies), [10]);
+    assert_eq!(dropped.hits("/v1/chat/completions"), 0);
+}
+
+#[tokio::test]
 async fn generated_files_that_hold_a_credential_are_private() {
     let (authority, folder) = (Authority::new("ca"), Folder::default());
     let mut config = config(&replicas::<1>());

@@ -91,7 +91,7 @@ impl Follower {
             Ok(plan) => {
                 self.seed = self.feeds.fleet.borrow().clone();
                 let old = std::mem::replace(&mut self.plan, plan);
-                self.plan.succeed(old, &self.seed);
+                self.plan.succeed(&old, &self.seed);
                 self.follow_fleet().await;
             }
             Err(error) => tracing::error!("{error:#}; the previous config keeps serving"),

@@ -1,7 +1,7 @@
 //! Turns a config and a fleet into what the Envoy crate takes.
 
 use std::collections::{BTreeMap, HashMap};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
@@ -72,14 +72,18 @@ pub(crate) fn load_module(file: Option<&Path>) -> anyhow::Result<Module> {
 /// A config with its certificates read, so that following membership needs no more I/O.
 pub(crate) struct Plan {
     base: Spec,
-    /// By pool id and backend ref.
-    backends: HashMap<(String, String), Access>,
+    /// By pool id.
+    backends: HashMap<String, Vec<Access>>,
 }
 
 /// How to reach one backend's replicas.
+#[derive(Clone)]
 struct Access {
+    name: String,
     /// The configured host and port; `None` when replicas are discovered.
     host: Option<(String, u16)>,
+    /// Set when that host is an IP address.
+    address: Option<SocketAddr>,
     token: Option<String>,
     tls: Option<envoy::UpstreamTls>,
 }
@@ -88,10 +92,8 @@ impl Plan {
     pub(crate) fn new(site: &Site, config: &Config, module: Module) -> anyhow::Result<Self> {
         let mut backends = HashMap::new();
         for model in &config.models {
-            let pool = pool_id(if model.catch_all { "default" } else { &model.name });
-            for backend in &model.backends {
-                backends.insert((pool.clone(), backend.name.clone()), Access::new(backend)?);
-            }
+            let access = model.backends.iter().map(Access::new).collect::<anyhow::Result<_>>()?;
+            backends.insert(pool_id(&model.name), access);
         }
         Ok(Self { base: base_spec(site, config, module)?, backends })
     }
@@ -106,13 +108,29 @@ impl Plan {
 
     /// Takes over from `old`. The fleet lags behind the config, and its replicas keep their token
     /// and TLS for as long as it lists them.
-    pub(crate) fn succeed(&mut self, old: Self, fleet: &Fleet) {
-        for ((pool, name), access) in old.backends {
-            let pools = fleet.pools.iter().filter(|listed| listed.id == pool);
-            if pools.flat_map(|pool| &pool.replicas).any(|replica| replica.backend_ref == name) {
-                self.backends.entry((pool, name)).or_insert(access);
+    pub(crate) fn succeed(&mut self, old: &Self, fleet: &Fleet) {
+        for pool in &fleet.pools {
+            for replica in &pool.replicas {
+                if let (None, Some(kept)) = (self.access(pool, replica), old.access(pool, replica))
+                {
+                    self.backends.entry(pool.id.clone()).or_default().push(kept.clone());
+                }
             }
         }
+    }
+
+    /// An address outranks a ref's name: unnamed refs are numbered, so an edit shifts their names,
+    /// and the fleet may come from another version of the config.
+    fn access(&self, pool: &Pool, replica: &Replica) -> Option<&Access> {
+        let address: SocketAddr = replica.endpoint.parse().ok()?;
+        let backends = self.backends.get(&pool.id)?;
+        let by_name = |access: &&Access| {
+            access.address.is_none()
+                && access.name == replica.backend_ref
+                && access.host.as_ref().is_none_or(|(_, port)| *port == address.port())
+        };
+        let by_address = backends.iter().find(|access| access.address == Some(address));
+        by_address.or_else(|| backends.iter().find(by_name))
     }
 
     /// Envoy's clusters follow `fleet`. The filter starts from `seed`.
@@ -125,11 +143,17 @@ impl Plan {
 
     fn pool(&self, pool: &Pool) -> envoy::Pool {
         let mut endpoints = BTreeMap::<SocketAddr, envoy::Endpoint>::new();
+        let mut backends = self.backends.get(&pool.id).into_iter().flatten();
+        let is_guarded = backends.any(|access| access.token.is_some() || access.tls.is_some());
         // What Envoy does not know it cannot choose, even when the filter fails open.
         let serving = pool.replicas.iter().filter(|r| r.role != Role::Prefill && !r.cordoned);
         for replica in serving {
             let Ok(address) = replica.endpoint.parse() else { continue };
-            let access = self.backends.get(&(pool.id.clone(), replica.backend_ref.clone()));
+            let access = self.access(pool, replica);
+            if access.is_none() && is_guarded {
+                tracing::warn!(%address, "left out: this gateway's config has no credentials for it");
+                continue;
+            }
             // Data-parallel ranks share an address.
             let endpoint = endpoints.entry(address).or_insert_with(|| endpoint(address, access));
             endpoint.unserved_paths = self.unserved_paths(replica);
@@ -146,11 +170,17 @@ impl Plan {
 
 impl Access {
     fn new(backend: &Backend) -> anyhow::Result<Self> {
+        let host = match &backend.source {
+            Source::Host { host, port } => Some((host.clone(), *port)),
+            Source::Kubernetes(_) => None,
+        };
+        let literal = |(host, port): &(String, u16)| {
+            Some(SocketAddr::new(host.parse::<IpAddr>().ok()?.to_canonical(), *port))
+        };
         Ok(Self {
-            host: match &backend.source {
-                Source::Host { host, port } => Some((host.clone(), *port)),
-                Source::Kubernetes(_) => None,
-            },
+            name: backend.name.clone(),
+            address: host.as_ref().and_then(literal),
+            host,
             token: backend.token.as_ref().map(|token| token.expose().to_owned()),
             tls: backend.tls.as_ref().map(upstream_tls).transpose()?,
         })
