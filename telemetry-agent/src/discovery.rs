@@ -19,10 +19,10 @@ use crate::{dns, lock};
 /// A source that has never answered is tried this often, whatever the period.
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 
-/// How long a source that neither answers nor fails may keep the rest of the fleet waiting: when
-/// the agent starts, and when an edit adds it.
-const WAIT_AT_START: Duration = Duration::from_secs(10);
-const WAIT_AFTER_EDIT: Duration = Duration::from_secs(2);
+/// How long a source that neither answers nor fails may keep the rest of the fleet waiting.
+const WAIT: Duration = Duration::from_secs(2);
+/// The same for Kubernetes when the agent starts, since it usually holds the whole fleet.
+const KUBERNETES_WAIT_AT_START: Duration = Duration::from_secs(10);
 
 /// A replica's address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,8 +75,18 @@ impl Discovery {
                 Some(tokio::spawn(follow_kubernetes(target, state.reporter(), latest.clone())))
             }
         };
-        let wait = if state.is_ready() { WAIT_AFTER_EDIT } else { WAIT_AT_START };
+        let wait = match source {
+            Source::Kubernetes(_) if !state.is_ready() => KUBERNETES_WAIT_AT_START,
+            _ => WAIT,
+        };
         Self { latest, deadline: Instant::now() + wait, _task: task.map(AbortOnDropHandle::new) }
+    }
+
+    /// One that never answers.
+    #[cfg(test)]
+    pub(crate) fn silent() -> Self {
+        let latest = Arc::new(Latest { found: Mutex::default(), changed: Arc::default() });
+        Self { latest, deadline: Instant::now() + Duration::from_secs(3600), _task: None }
     }
 
     /// When to stop waiting for its first answer, while that is still worth waiting for.

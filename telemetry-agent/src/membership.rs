@@ -76,18 +76,19 @@ impl Membership {
             self.scraped.clear();
         }
         self.follow_sources(config);
-        // Without a new source's answer, gateways would be told to forget replicas that exist.
         let awaited = self.sources.values().filter_map(Discovery::awaited_until).max();
-        if awaited.is_some() {
-            return awaited;
-        }
         let found: HashMap<&Source, Arc<[Found]>> = backends(config)
             .filter_map(|backend| {
                 Some((&backend.source, self.sources.get(&backend.source)?.found()?))
             })
             .collect();
-        if leading {
+        // After an edit, a member that seems gone may be behind the source that is awaited.
+        if leading && (awaited.is_none() || !self.state.is_ready()) {
             self.follow_members(config, &found, now);
+        }
+        // Without a new source's answer, gateways would be told to forget replicas that exist.
+        if awaited.is_some() {
+            return awaited;
         }
         let joining = self.scraped.values().filter(|scraped| !scraped.has_joined(now));
         let next_join = joining.map(|scraped| scraped.joins_by).min();
@@ -174,4 +175,34 @@ fn backends(config: &Config) -> impl Iterator<Item = &Backend> {
 /// A new name or weight is no reason to detect the engine again or to drop its event stream.
 fn scrapes_alike(old: &Backend, new: &Backend) -> bool {
     old == new || *old == Backend { name: old.name.clone(), weight: old.weight, ..new.clone() }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::net::TcpListener;
+
+    use super::*;
+    use crate::decisions::Decisions;
+    use crate::problems::Problems;
+
+    #[tokio::test]
+    async fn known_replicas_are_scraped_while_a_source_is_silent() {
+        let replica = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let refs = [replica.local_addr().unwrap().to_string(), "silent.invalid:1".to_owned()];
+        let config = Arc::new(warmroute_config::from_backends(&refs).unwrap());
+        let (_edits, configs) = watch::channel(config.clone());
+        let (decisions, hub) = (Decisions::open(None).unwrap(), hub::Hub::new(false));
+        let state = Arc::new(State::new(configs, decisions, hub, Problems::default()));
+        let silent = config.models[0].backends[1].source.clone();
+        let mut membership = Membership {
+            reporter: state.reporter(),
+            probe: Probe::new(state.clone(), None),
+            state: state.clone(),
+            sources: [(silent, Discovery::silent())].into(),
+            scraped: BTreeMap::new(),
+        };
+        assert!(membership.reconcile(&config, true).is_some());
+        tokio::time::timeout(Duration::from_secs(60), replica.accept()).await.unwrap().unwrap();
+        assert!(!state.is_ready() && state.fleet().pools.is_empty());
+    }
 }

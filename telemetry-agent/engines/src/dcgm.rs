@@ -116,8 +116,7 @@ impl DcgmSource {
             None => {
                 let tls = url.starts_with("https:").then(ClientTls::default);
                 let client = Access { tls, ..Access::default() }.client()?;
-                let base = String::new();
-                self.http.insert(Http { client, base, metrics_url: None, timeout: self.timeout })
+                self.http.insert(Http::new(&client, "", self.timeout))
             }
         };
         let reply = http.briefly().get_url(url).await?.success()?;

@@ -21,14 +21,25 @@ pub(crate) struct ModelList {
     pub(crate) denied: bool,
     /// Whether the server failed to give a list that it may well have.
     pub(crate) failed: bool,
+    /// Whether the reply was neither a list nor a refusal to give one.
+    pub(crate) unreadable: bool,
 }
 
 impl ModelList {
+    pub(crate) fn failure() -> Self {
+        Self { failed: true, ..Self::default() }
+    }
+
+    /// Whether this says more than `earlier`, or is a fault that should leave it standing.
+    pub(crate) fn replaces(&self, earlier: &Self) -> bool {
+        !self.failed && (!self.unreadable || earlier.names.is_empty())
+    }
+
     pub(crate) async fn fetch(http: &Http) -> Result<Self, ScrapeError> {
         let reply = match http.get("/v1/models").await {
             Ok(reply) => reply,
             Err(error) if error.is_silence() => return Err(error),
-            Err(_) => return Ok(Self { failed: true, ..Self::default() }),
+            Err(_) => return Ok(Self::failure()),
         };
         let json = reply.json().unwrap_or_default();
         let models = json["data"].as_array().map_or(&[][..], Vec::as_slice);
@@ -43,7 +54,8 @@ impl ModelList {
             context_length: lengths.max(),
             owner: models.iter().find_map(|model| owner(model["owned_by"].as_str()?)),
             denied: reply.is_denied(),
-            failed: reply.status.is_server_error() && !reply.is_absent(),
+            failed: reply.status == 429 || (reply.status.is_server_error() && !reply.is_absent()),
+            unreadable: !(json["data"].is_array() || reply.is_absent() || reply.is_denied()),
         })
     }
 }
@@ -128,6 +140,14 @@ pub(crate) async fn detect(http: &Http, models: &ModelList) -> Result<EngineKind
     match from_metrics {
         // A server that wants a key for everything has told us nothing, but is alive.
         Err(_) if models.denied && http.metrics_url.is_none() => Ok(EngineKind::OpenAi),
+        // What it gave for `/metrics` is what it gives for anything.
+        Err(_)
+            if !models.names.is_empty()
+                && http.metrics_url.is_none()
+                && http.answers_any_path().await? =>
+        {
+            Ok(EngineKind::OpenAi)
+        }
         other => other.map(|_| EngineKind::OpenAi),
     }
 }

@@ -31,7 +31,9 @@ impl Fault {
             Self::Refused => "start the engine, or correct its address and port",
             Self::Unreachable => "check the network path, and whether the port expects HTTPS",
             Self::Tls => "check the ref's CA file, server name and client certificate",
-            Self::Timeout => "the engine is overloaded or frozen: check its load and its log",
+            Self::Timeout => {
+                "the engine is overloaded or frozen, or the agent is short of CPU: check the load on both"
+            }
             Self::Unauthorized => "give the ref the engine's API key",
             Self::Status => "check the engine's log, and the ref's `metrics_url` if it has one",
             Self::TooLarge | Self::Malformed => {

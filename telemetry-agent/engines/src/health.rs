@@ -1,5 +1,6 @@
 //! Health checks. None of them makes an engine generate.
 
+use crate::adapters::triton;
 use crate::error::{Fault, ScrapeError};
 use crate::http::Http;
 
@@ -32,8 +33,11 @@ impl HealthCheck {
                 Err(error) if error.is_silence() => return Verdict::Silent(error),
                 Err(_) => continue,
             };
+            if reply.status == 400 && !triton::means_not_ready(http, path).await {
+                continue;
+            }
             self.paths = &self.paths[index..];
-            // Triton says 400 when it is not ready. A refusal to tell still shows a live server.
+            // A refusal to tell still shows a live server.
             return match reply.status.as_u16() {
                 400 | 500.. => Verdict::NotReady(reply.status_error(Fault::NotReady)),
                 _ => Verdict::Ready,

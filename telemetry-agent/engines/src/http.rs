@@ -44,7 +44,10 @@ impl Access {
             .pool_idle_timeout(Duration::from_secs(4))
             .user_agent(concat!("warmroute/", env!("CARGO_PKG_VERSION")));
         if let Some((name, address)) = &self.pinned {
-            builder = builder.resolve(name, *address);
+            // Any other port would also stand in for that of a URL which names none.
+            let mut address = *address;
+            address.set_port(0);
+            builder = builder.resolve(name, address);
         }
         if let Some(token) = &self.token {
             let mut value =
@@ -95,6 +98,8 @@ fn with_tls(mut builder: ClientBuilder, tls: &ClientTls) -> Result<ClientBuilder
 #[derive(Clone)]
 pub(crate) struct Http {
     pub(crate) client: Client,
+    /// For the plain HTTP URLs of an HTTPS replica, which must not get its token.
+    pub(crate) tokenless: Option<Client>,
     /// Without a trailing slash.
     pub(crate) base: String,
     /// Where the config says that its metrics are.
@@ -104,7 +109,8 @@ pub(crate) struct Http {
 
 impl Http {
     pub(crate) fn new(client: &Client, base: &str, timeout: Duration) -> Self {
-        Self { client: client.clone(), base: base.to_owned(), metrics_url: None, timeout }
+        let (client, base) = (client.clone(), base.to_owned());
+        Self { client, tokenless: None, base, metrics_url: None, timeout }
     }
 
     pub(crate) fn with_timeout(&self, timeout: Duration) -> Self {
@@ -137,6 +143,11 @@ impl Http {
         }
     }
 
+    /// Whether the server says 200 even to a path that it cannot have.
+    pub(crate) async fn answers_any_path(&self) -> Result<bool, ScrapeError> {
+        Ok(self.get("/warmroute-no-such-route").await?.status.is_success())
+    }
+
     pub(crate) async fn get_url(&self, url: &str) -> Result<Reply, ScrapeError> {
         self.send(url, None).await
     }
@@ -151,9 +162,11 @@ impl Http {
         let method = if json.is_some() { "POST" } else { "GET" };
         // A URL's user and query can hold credentials.
         let what = format!("{method} {}", &url[Position::BeforeHost..Position::AfterPath]);
+        let tokenless = self.tokenless.as_ref().filter(|_| url.scheme() != "https");
+        let client = tokenless.unwrap_or(&self.client);
         let request = match json {
-            Some(json) => self.client.post(url).header(CONTENT_TYPE, "application/json").body(json),
-            None => self.client.get(url),
+            Some(json) => client.post(url).header(CONTENT_TYPE, "application/json").body(json),
+            None => client.get(url),
         };
         let fetch = async {
             let sent = request.send().await;
@@ -224,12 +237,17 @@ impl Reply {
         matches!(self.status.as_u16(), 404 | 405 | 501)
     }
 
+    /// The same for a GET, which has nothing but its path to be a bad request for.
+    pub(crate) fn lacks_route(&self) -> bool {
+        self.is_absent() || self.status == StatusCode::BAD_REQUEST
+    }
+
     pub(crate) fn is_denied(&self) -> bool {
         matches!(self.status.as_u16(), 401 | 403)
     }
 
     pub(crate) fn if_present(self) -> Result<Option<Self>, ScrapeError> {
-        if self.is_absent() { Ok(None) } else { self.success().map(Some) }
+        if self.lacks_route() { Ok(None) } else { self.success().map(Some) }
     }
 
     pub(crate) fn success(self) -> Result<Self, ScrapeError> {

@@ -89,12 +89,6 @@ impl Scraper {
         if let Some(dcgm) = &self.dcgm {
             dcgm.apply(&mut report);
         }
-        let identity = &mut report.identity;
-        identity.role = self.backend.role.unwrap_or(identity.role);
-        identity.context_length = self.backend.context_length.or(identity.context_length);
-        if let Some(apis) = &self.backend.apis {
-            identity.apis.clone_from(apis);
-        }
         Ok(report)
     }
 }
@@ -120,15 +114,20 @@ fn connect(
         tls: backend.tls.clone().or_else(|| any_https.then(ClientTls::default)),
         pinned: Some((host.to_owned(), address)),
     };
-    let front = Http { client: access.client()?, base: base_url.to_owned(), metrics_url, timeout };
+    let to_server = |access: Access| -> Result<Http, ScrapeError> {
+        let guards_token = backend.tls.is_some() && backend.token.is_some();
+        let plain = Access { pinned: access.pinned.clone(), ..Access::default() };
+        let tokenless = guards_token.then(|| plain.client()).transpose()?;
+        Ok(Http { tokenless, ..Http::new(&access.client()?, base_url, timeout) })
+    };
+    let front = Http { metrics_url, ..to_server(access.clone())? };
     let mut workers = Vec::new();
     if !backend.workers.is_empty() {
-        let client = Access { pinned: None, ..access }.client()?;
+        let unpinned = to_server(Access { pinned: None, ..access })?;
         for url in &backend.workers {
             let base = url.trim_end_matches('/').to_owned();
             // One hung worker must not keep the front end's report back until it is stale.
-            let http =
-                Http { client: client.clone(), base, metrics_url: None, timeout: timeout / 2 };
+            let http = Http { base, ..unpinned.with_timeout(timeout / 2) };
             workers.push(Server::new(http, None, false));
         }
     }

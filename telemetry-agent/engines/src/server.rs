@@ -3,7 +3,7 @@
 use std::pin::pin;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 use warmroute_config::EngineKind;
 use warmroute_core::observation::Health;
 
@@ -20,7 +20,7 @@ use crate::report::{Identity, Report};
 const HEALTH_PERIOD: Duration = Duration::from_secs(1);
 /// How often the model list, and with it the engine's kind, is looked at again.
 const REVIEW_PERIOD: Duration = Duration::from_secs(15);
-/// The same, while something about the server is missing or wrong.
+/// The same, when something about the server is missing or wrong. It doubles while that lasts.
 const RETRY_PERIOD: Duration = Duration::from_secs(2);
 
 pub(crate) struct Server {
@@ -44,6 +44,7 @@ struct Known {
     health: HealthCheck,
     health_due: Instant,
     reviewed_at: Instant,
+    retry_period: Duration,
     /// Whether the last scrape failed.
     troubled: bool,
 }
@@ -57,6 +58,9 @@ impl Server {
     pub(crate) async fn scrape(&mut self) -> Result<Report, ScrapeError> {
         let outcome = self.attempt().await;
         if let Some(known) = &mut self.known {
+            if known.troubled != outcome.is_err() {
+                known.retry_period = RETRY_PERIOD;
+            }
             known.troubled = outcome.is_err();
         }
         match &outcome {
@@ -121,8 +125,10 @@ impl Server {
     }
 
     async fn meet(&self) -> Result<Known, ScrapeError> {
-        let models = ModelList::fetch(&self.http).await;
-        let models = models.map_err(|error| error.with_health(Health::Unhealthy))?;
+        let models = match ModelList::fetch(&self.http).await {
+            Ok(models) => models,
+            Err(error) => return self.meet_unlisted(error).await,
+        };
         match self.kind(&self.http, &models).await {
             Ok(engine) => Ok(self.adopt(engine, models).await),
             // While it loads, llama.cpp answers 503 to everything.
@@ -133,11 +139,24 @@ impl Server {
         }
     }
 
+    /// The model list met with `silence`, but the metrics or the health check may still answer.
+    async fn meet_unlisted(&self, silence: ScrapeError) -> Result<Known, ScrapeError> {
+        // These two are faults of the port, not of one route.
+        if !matches!(silence.fault, Fault::Refused | Fault::Tls) {
+            let models = ModelList::failure();
+            let detection = timeout(self.http.timeout, self.kind(&self.http, &models)).await;
+            if let Ok(Ok(engine)) = detection {
+                return Ok(self.adopt(engine, models).await);
+            }
+        }
+        Err(silence.with_health(Health::Unhealthy))
+    }
+
     async fn adopt(&self, engine: EngineKind, models: ModelList) -> Known {
         let mut adapter = if self.is_front_end { Adapter::FrontEnd } else { Adapter::new(engine) };
         let mut identity = Identity::of(engine);
-        let identified =
-            adapter.identify(&self.http, &mut identity).await.is_ok() && !models.failed;
+        let http = if models.failed { self.http.briefly() } else { self.http.clone() };
+        let identified = adapter.identify(&http, &mut identity).await.is_ok() && !models.failed;
         Known {
             detected: engine,
             adapter,
@@ -147,6 +166,7 @@ impl Server {
             models,
             health_due: Instant::now(),
             reviewed_at: Instant::now(),
+            retry_period: RETRY_PERIOD,
             troubled: false,
         }
     }
@@ -156,17 +176,22 @@ impl Server {
     async fn review(&mut self, mut known: Known) -> Known {
         let is_vague = known.detected == EngineKind::OpenAi && self.configured.is_none();
         let unsettled = known.troubled || !known.identified || is_vague;
-        if known.reviewed_at.elapsed() < if unsettled { RETRY_PERIOD } else { REVIEW_PERIOD } {
+        let period = if unsettled { known.retry_period } else { REVIEW_PERIOD };
+        if known.reviewed_at.elapsed() < period {
             return known;
         }
+        // The scrape waits for the review, so all its requests share one deadline.
         let http = self.http.briefly();
+        let deadline = Instant::now() + http.timeout;
+        known.retry_period = (known.retry_period * 2).min(REVIEW_PERIOD);
         let models = ModelList::fetch(&http).await;
-        known.reviewed_at = Instant::now();
-        let Some(models) = models.ok().filter(|models| !models.failed) else { return known };
+        let Some(models) = models.ok().filter(|models| models.replaces(&known.models)) else {
+            return Known { reviewed_at: Instant::now(), ..known };
+        };
         // Detection can drain trtllm-serve's stats, so it is not repeated without a cause.
         let suspect = unsettled || models.owner != known.models.owner;
         if suspect
-            && let Ok(engine) = self.kind(&http, &models).await
+            && let Ok(Ok(engine)) = timeout_at(deadline, self.kind(&http, &models)).await
             && engine != known.detected
         {
             if engine != known.identity.engine {
@@ -175,10 +200,11 @@ impl Server {
             return self.adopt(engine, models).await;
         }
         if !known.identified {
-            known.identified = known.adapter.identify(&http, &mut known.identity).await.is_ok();
+            let identify = known.adapter.identify(&http, &mut known.identity);
+            known.identified = matches!(timeout_at(deadline, identify).await, Ok(Ok(())));
         }
         known.health = HealthCheck::new(adapters::health_paths(known.identity.engine, &models));
-        Known { models, ..known }
+        Known { models, reviewed_at: Instant::now(), ..known }
     }
 }
 
@@ -230,7 +256,9 @@ impl Known {
     fn while_alive(&self, error: ScrapeError) -> ScrapeError {
         let fix = match (error.fault, self.identity.engine) {
             (Fault::Timeout, EngineKind::LlamaCpp) => "it is busy; more --threads-http may help",
-            (Fault::Timeout, _) => "it is busy: its health check still answers",
+            (Fault::Timeout, _) => {
+                "its health check still answers: it is busy, or the agent is short of CPU"
+            }
             (Fault::Refused, _) => "correct the ref's `metrics_url`, or turn the metrics port on",
             _ => error.fix,
         };

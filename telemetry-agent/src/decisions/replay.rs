@@ -3,6 +3,7 @@
 use std::io::{self, BufRead};
 
 use serde::Serialize;
+use warmroute_core::decision::Decision;
 use warmroute_core::policy;
 use warmroute_core::settings::Weights;
 
@@ -11,6 +12,8 @@ use super::{Skipped, read_log};
 
 /// Differences and skipped lines are all counted, but only this many of each are listed.
 const LISTED: usize = 1_000;
+/// Costs that differ by less than this share differ only by rounding.
+const ROUNDING: f64 = 1e-9;
 
 /// What a replay found.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
@@ -36,13 +39,14 @@ pub struct Difference {
     pub line: u64,
     /// Its request.
     pub request_id: String,
-    /// The replica picked then.
+    /// The replica picked then; or, if the pick holds, a candidate and its cost then.
     pub recorded: String,
-    /// The replica picked now.
+    /// The same, now.
     pub replayed: String,
 }
 
 /// Picks again among each record's candidates, with `weights` or else the recorded ones.
+/// With the recorded ones, every candidate's cost must come out as recorded too.
 pub fn replay(log: impl BufRead, weights: Option<&Weights>) -> io::Result<Replay> {
     let mut found = Replay::default();
     read_log(log, |line| match line {
@@ -55,7 +59,14 @@ pub fn replay(log: impl BufRead, weights: Option<&Weights>) -> io::Result<Replay
                 return;
             };
             found.replayed += 1;
-            if recorded != replayed {
+            let difference = if recorded != replayed {
+                Some((recorded, replayed))
+            } else if weights.is_none() {
+                changed_cost(decision)
+            } else {
+                None
+            };
+            if let Some((recorded, replayed)) = difference {
                 found.different += 1;
                 let request_id = entry.record.request_id;
                 found.differences.push(Difference { line, request_id, recorded, replayed });
@@ -69,4 +80,36 @@ pub fn replay(log: impl BufRead, weights: Option<&Weights>) -> io::Result<Replay
         }
     })?;
     Ok(found)
+}
+
+/// The first candidate whose inputs no longer give its recorded cost, then and now.
+fn changed_cost(decision: &Decision) -> Option<(String, String)> {
+    decision.candidates.iter().find_map(|candidate| {
+        let (then, now) = (candidate.cost, policy::cost(&candidate.inputs, &decision.weights));
+        let holds = (now - then).abs() <= ROUNDING * then.abs().max(1.0);
+        let priced = |cost| format!("{} at cost {cost}", target(candidate));
+        (!holds).then(|| (priced(then), priced(now)))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const STORED: &str = include_str!("../../../tests/fixtures/decisions-format-1.jsonl");
+
+    #[test]
+    fn a_changed_cost_is_a_difference_even_when_the_pick_holds() {
+        let intact = replay(STORED.as_bytes(), None).unwrap();
+        assert!(intact.replayed > 0);
+        assert_eq!(intact.differences, []);
+
+        let mut record: serde_json::Value =
+            serde_json::from_str(STORED.lines().next().unwrap()).unwrap();
+        record["decision"]["candidates"][1]["cost"] = 7.into();
+        let edited = record.to_string();
+        let found = replay(edited.as_bytes(), None).unwrap();
+        assert!(found.differences[0].recorded.ends_with(" at cost 7"), "{found:?}");
+        assert_eq!(replay(edited.as_bytes(), Some(&Weights::default())).unwrap().different, 0);
+    }
 }

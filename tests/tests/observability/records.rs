@@ -120,9 +120,9 @@ fn assert_keeps(stored: &Value, read: &Value) {
 
 /// A synthetic record whose first candidate is warm but busy, and whose second is cold and idle.
 fn contested(id: &str, pending_tokens: u32) -> String {
-    let candidate = |endpoint: &str, uncached: u32, pending: u32| json!({"endpoint": endpoint, "inputs": {"discounted_tokens": uncached, "pending_tokens": pending, "share": 1}});
+    let candidate = |endpoint: &str, uncached: u32, pending: u32| json!({"endpoint": endpoint, "cost": 4 * uncached + pending, "inputs": {"discounted_tokens": uncached, "pending_tokens": pending, "share": 1}});
     let candidates = [candidate("warm:1", 0, pending_tokens), candidate("cold:1", 1_000, 0)];
-    let decision = json!({"model": id, "reason": "prefix_affinity", "candidates": candidates, "weights": {"uncached": 4}});
+    let decision = json!({"model": id, "reason": "prefix_affinity", "candidates": candidates, "weights": {"uncached": 4, "recent": 0}});
     json!({"format": 1, "request_id": id, "decision": decision}).to_string()
 }
 

@@ -11,9 +11,9 @@ use warmroute_core::fleet::Role;
 
 use super::{Unread, cache_tiers, excess, label_values, own_metrics, quantity, text};
 use crate::detect::tokens;
-use crate::error::ScrapeError;
+use crate::error::{Fault, ScrapeError};
 use crate::histogram::Histogram;
-use crate::http::Http;
+use crate::http::{Http, Reply};
 use crate::prometheus::Metrics;
 use crate::reading::{Counters, MAX_RANKS, Rank, Reading, add};
 use crate::report::Identity;
@@ -22,13 +22,26 @@ use crate::report::Identity;
 pub(super) const HEALTH: &[&str] = &["/ready", "/v1/models"];
 
 const METRICS_PERIOD: Duration = Duration::from_secs(1);
+/// How soon `/v1/loads` is tried again after a reply that was neither loads nor a refusal.
+const LOADS_RETRY: Duration = Duration::from_secs(2);
 const METRICS_OFF: &str = "no latency or hit rate: start SGLang with --enable-metrics";
 /// The gauges move only every 40 decode steps, and every 30 s when idle.
 const GAUGE_CONFIDENCE: f64 = 0.8;
 
+/// What is known of `/v1/loads`.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Loads {
+    #[default]
+    Untried,
+    /// It has never given loads, and last gave something else at this time.
+    Doubtful(Instant),
+    Present,
+    Absent,
+}
+
 #[derive(Default)]
 pub(crate) struct Sglang {
-    lacks_loads: bool,
+    loads: Loads,
     dp_size: u32,
     page_size: Option<f64>,
     prefix_caching: Option<bool>,
@@ -80,16 +93,31 @@ impl Sglang {
     }
 
     async fn loads(&mut self, http: &Http) -> Result<Option<Reading>, ScrapeError> {
-        if self.lacks_loads {
+        match self.loads {
+            Loads::Absent => return Ok(None),
+            Loads::Doubtful(at) if at.elapsed() < LOADS_RETRY => return Ok(None),
+            _ => {}
+        }
+        let reply = http.get("/v1/loads").await;
+        if reply.as_ref().is_ok_and(|reply| reply.is_absent() || reply.is_denied()) {
+            self.loads = Loads::Absent;
             return Ok(None);
         }
-        let reply = http.get("/v1/loads").await?;
-        if reply.is_absent() || reply.is_denied() {
-            self.lacks_loads = true;
-            return Ok(None);
+        let loads = reply.and_then(Reply::success).and_then(|reply| {
+            parse_loads(&reply.json()?).ok_or_else(|| reply.malformed("it has no `loads`"))
+        });
+        match loads {
+            Ok(loads) => {
+                self.loads = Loads::Present;
+                Ok(Some(loads))
+            }
+            Err(error) if self.loads == Loads::Present => Err(error),
+            Err(error) if matches!(error.fault, Fault::Refused | Fault::Timeout) => Err(error),
+            Err(_) => {
+                self.loads = Loads::Doubtful(Instant::now());
+                Ok(None)
+            }
         }
-        let reply = reply.success()?;
-        parse_loads(&reply.json()?).map(Some).ok_or_else(|| reply.malformed("it has no `loads`"))
     }
 
     async fn recent_metrics(&mut self, http: &Http) -> Reading {

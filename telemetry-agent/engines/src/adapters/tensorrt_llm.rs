@@ -10,6 +10,7 @@ use tokio_util::task::AbortOnDropHandle;
 use warmroute_config::EngineKind;
 
 use super::{Unread, excess, label_values, own_metrics};
+use crate::detect::engine_of;
 use crate::error::ScrapeError;
 use crate::histogram::Histogram;
 use crate::http::{Http, Reply};
@@ -26,6 +27,8 @@ const IDLE_REST: Duration = Duration::from_secs(4);
 const GAUGE_CONFIDENCE: f64 = 0.6;
 const FROZEN_CONFIDENCE: f64 = 0.2;
 const FROZEN_AFTER: Duration = Duration::from_secs(10);
+/// A new process has no series, but neither has a faulty reply. Only the first lasts this long.
+const RESTARTED_AFTER: Duration = Duration::from_secs(1);
 
 const PREFER_PROMETHEUS: &str = "reading /metrics drains it, so run one agent only, or set \
     `return_perf_metrics: true` in trtllm-serve's options, which also adds latency";
@@ -40,6 +43,11 @@ type Fetch = AbortOnDropHandle<Result<Option<Reply>, ScrapeError>>;
 pub(crate) struct TensorRtLlm {
     /// Whether the JSON source is the one in use.
     drains: bool,
+    /// Whether the Prometheus source is known to exist.
+    has_prometheus: bool,
+    /// Whether this process has shown series, and since when they have been missing.
+    had_series: bool,
+    empty_since: Option<Instant>,
     last: Reading,
     changed_at: Option<Instant>,
     idle: bool,
@@ -55,22 +63,42 @@ impl TensorRtLlm {
         }
         let reply = match &http.metrics_url {
             Some(_) => http.with_timeout(http.timeout.max(IDLE_REPLY)).metrics().await?,
-            None => http.get("/prometheus/metrics").await?.if_present()?,
+            None => self.prometheus_reply(http).await?,
         };
         match reply {
             Some(reply) if reply.is_json_array() => {
                 self.drains = true;
                 self.take_iterations(&reply)
             }
-            Some(reply) => {
-                let metrics = own_metrics(Some(&reply), EngineKind::TensorRtLlm)?;
-                Ok(self.note_freeze(parse(&metrics.unwrap_or_default())))
-            }
+            Some(reply) => self.take_series(&reply),
             None => {
                 self.drains = true;
                 self.read_iterations(http).await
             }
         }
+    }
+
+    /// `None` when that source is off, even on a server that answers every path.
+    async fn prometheus_reply(&mut self, http: &Http) -> Result<Option<Reply>, ScrapeError> {
+        let Some(reply) = http.get("/prometheus/metrics").await?.if_present()? else {
+            return Ok(None);
+        };
+        self.has_prometheus = self.has_prometheus
+            || reply.prometheus().is_ok_and(|metrics| engine_of(&metrics).is_some())
+            || !http.answers_any_path().await?;
+        Ok(self.has_prometheus.then_some(reply))
+    }
+
+    fn take_series(&mut self, reply: &Reply) -> Result<Reading, Unread> {
+        let metrics = own_metrics(Some(reply), EngineKind::TensorRtLlm)?;
+        if metrics.is_none()
+            && self.had_series
+            && self.empty_since.get_or_insert_with(Instant::now).elapsed() < RESTARTED_AFTER
+        {
+            return Err(reply.malformed("the engine's series are missing").into());
+        }
+        (self.had_series, self.empty_since) = (metrics.is_some(), None);
+        Ok(self.note_freeze(parse(&metrics.unwrap_or_default())))
     }
 
     fn note_freeze(&mut self, mut reading: Reading) -> Reading {
@@ -106,8 +134,9 @@ impl TensorRtLlm {
         (self.pending, self.idle) = (None, false);
         let Some(reply) = outcome.unwrap_or(Ok(None))? else { return Ok(self.without_load()) };
         if !reply.is_json() {
-            own_metrics(Some(&reply), EngineKind::TensorRtLlm)?;
-            return Ok(self.without_load());
+            let has_series = own_metrics(Some(&reply), EngineKind::TensorRtLlm)?.is_some();
+            let is_prometheus = has_series || self.had_series;
+            return if is_prometheus { self.take_series(&reply) } else { Ok(self.without_load()) };
         }
         let reading = self.take_iterations(&reply)?;
         self.rest_until = (self.idle && waited).then(|| Instant::now() + IDLE_REST);

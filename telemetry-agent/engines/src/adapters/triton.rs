@@ -12,7 +12,7 @@ use warmroute_core::request::Api;
 use super::{Unread, excess, label_values, own_metrics, text};
 use crate::error::{Fault, ScrapeError};
 use crate::histogram::Histogram;
-use crate::http::{Access, Http, Reply};
+use crate::http::Http;
 use crate::prometheus::{Metrics, Sample};
 use crate::reading::{MAX_NAMES, Rank, Reading, add, distinct, mean};
 use crate::report::Identity;
@@ -44,12 +44,10 @@ impl Triton {
         let Some(server) = http.json("/v2").await? else { return Ok(()) };
         identity.version = text(&server["version"]);
         if http.metrics_url.is_none()
+            && (server["name"].is_string() || identity.version.is_some())
             && let Some(base) = usual_metrics_base(&http.base)
         {
-            // That port is plain HTTP, so it must not get a token meant for an HTTPS one.
-            let plain = http.base.starts_with("http:");
-            let client = if plain { http.client.clone() } else { Access::default().client()? };
-            self.usual_metrics = Some(Http { client, base, ..http.clone() });
+            self.usual_metrics = Some(Http { base, ..http.clone() });
         }
         Ok(())
     }
@@ -60,11 +58,8 @@ impl Triton {
                 Err(error) if error.fault == Fault::Refused => None,
                 other => other?,
             },
-            None if http.metrics_url.is_some() => http.metrics().await?,
-            // Only the OpenAI front end has metrics here. Triton's own port can answer 400.
-            None => Some(http.get("/metrics").await?)
-                .filter(|reply| reply.status != 400)
-                .map_or(Ok(None), Reply::if_present)?,
+            // Only the OpenAI front end has metrics on the traffic port.
+            None => http.metrics().await?,
         };
         Ok(match own_metrics(reply.as_ref(), EngineKind::Triton)? {
             Some(metrics) => parse(&metrics),
@@ -74,6 +69,12 @@ impl Triton {
             ),
         })
     }
+}
+
+/// Triton says 400 both when it is not ready and to a path that it lacks. A server that says so
+/// even to `/v2` has no health route.
+pub(crate) async fn means_not_ready(http: &Http, path: &str) -> bool {
+    HEALTH.contains(&path) && !http.get("/v2").await.is_ok_and(|reply| reply.status == 400)
 }
 
 /// With any other traffic port, 8002 may well belong to another Triton on the same host.

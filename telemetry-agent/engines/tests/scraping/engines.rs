@@ -95,14 +95,17 @@ async fn an_idle_tensorrt_stays_routable_and_is_left_alone() {
 }
 
 #[tokio::test]
-async fn ranks_and_roles_come_from_telemetry_unless_the_config_says_otherwise() {
+async fn ranks_and_roles_are_the_engines_word_whatever_the_ref_says() {
     let replica =
         spawn(Spec { ranks: 3, role: Role::Prefill, ..Spec::quick(Kind::Sglang) }).unwrap();
     let report = scraper(&replica).scrape().await.unwrap();
     assert_eq!((report.identity.role, report.observation.ranks.len()), (Role::Prefill, 3));
     assert!(report.identity.takes_rank_header);
-    let mut told = scraper_with(replica.addr(), |backend| backend.role = Some(Role::Decode));
-    assert_eq!(told.scrape().await.unwrap().identity.role, Role::Decode);
+    let mut told = scraper_with(replica.addr(), |backend| {
+        (backend.role, backend.context_length) = (Some(Role::Decode), Some(7));
+        backend.apis = Some(vec![Api::Generate]);
+    });
+    assert_eq!(told.scrape().await.unwrap().identity, report.identity);
 }
 
 #[tokio::test]
@@ -232,4 +235,34 @@ async fn a_token_and_a_private_ca_are_used_and_checked() {
     let refused = scrape(own.cert.pem(), "wrong-secret").await.unwrap_err();
     assert_eq!(refused.fault, Fault::Unauthorized);
     assert!(!format!("{refused:?}").contains("wrong-secret"));
+}
+
+#[tokio::test]
+async fn the_token_of_an_https_replica_never_goes_to_a_plain_url() {
+    let own = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
+    let tls = Tls { cert_pem: own.cert.pem(), key_pem: own.signing_key.serialize_pem() };
+    let spec = Spec { tls: Some(tls), token: Some("key".into()), ..Spec::quick(Kind::Vllm) };
+    let replica = spawn(spec).unwrap();
+    let ca = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&ca, own.cert.pem()).unwrap();
+    let settings: [fn(&mut Backend, &Scripted); 3] = [
+        |backend, plain| backend.metrics_url = Some(plain.url("/metrics")),
+        |backend, plain| backend.workers = vec![plain.url("")],
+        |backend, plain| {
+            backend.engine = Some(EngineKind::Triton);
+            backend.metrics_port = Some(plain.address.port());
+        },
+    ];
+    for set in settings {
+        let plain = Scripted::vllm().await;
+        let mut scraper = scraper_with(replica.addr(), |backend| {
+            backend.tls = Some(ClientTls { ca_file: Some(ca.path().into()), ..Default::default() });
+            backend.token = Some(Secret::new("key"));
+            set(backend, &plain);
+        });
+        let report = scraper.scrape().await.unwrap();
+        assert_eq!(report.identity.served_models, ["simulated"], "the replica got no token");
+        assert_eq!(report.observation.queue_depth, Some(1));
+        assert!(plain.seen().iter().all(|(_, had_token)| !had_token));
+    }
 }

@@ -18,7 +18,7 @@ use crate::{backend, report_where, scrape_until, scraper, scraper_with};
 
 const SHORT: Duration = Duration::from_secs(2);
 
-fn never_ending() -> Response {
+pub(crate) fn never_ending() -> Response {
     Body::from_stream(stream::pending::<io::Result<Bytes>>()).into_response()
 }
 
@@ -126,4 +126,40 @@ async fn a_server_that_serves_nothing_we_know_is_not_fresh() {
     let server = Scripted::start().await;
     let error = scraper_with(server.address, |_| {}).scrape().await.unwrap_err();
     assert_eq!(error.health, Health::Unknown);
+}
+
+#[tokio::test]
+async fn a_bad_model_list_leaves_the_last_good_one_standing() {
+    let bad = [(StatusCode::TOO_MANY_REQUESTS, ""), (StatusCode::OK, r#"{"data": [{"i"#)];
+    futures::future::join_all(bad.map(async |answer| {
+        let server = Scripted::start().await;
+        server.answer("/health", "");
+        server.answer("/v1/models", r#"{"data": [{"id": "m"}]}"#);
+        let mut scraper = scraper_with(server.address, |_| {});
+        let before = scraper.scrape().await.unwrap().identity;
+        server.answer("/v1/models", answer);
+        let after = report_where(&mut scraper, |_| server.hits("/v1/models") > 1).await.identity;
+        assert_eq!((&after, after.served_models.len()), (&before, 1));
+    }))
+    .await;
+}
+
+#[tokio::test]
+async fn tensorrt_has_restarted_only_if_its_series_stay_away() {
+    const WARM: &str = "trtllm_e2e_request_latency_seconds_sum 9
+trtllm_e2e_request_latency_seconds_count 5
+";
+    let server = Scripted::start().await;
+    server.answer("/health", "");
+    let mut scraper = scraper_with(server.address, |_| {});
+    for _ in 0..2 {
+        server.answer("/prometheus/metrics", WARM);
+        assert!(!scraper.scrape().await.unwrap().restarted);
+        server.answer("/prometheus/metrics", "");
+        assert_eq!(scraper.scrape().await.unwrap_err().health, Health::Healthy);
+    }
+    assert!(report_where(&mut scraper, |_| true).await.restarted);
+    server.answer("/v1/models", r#"{"data": [{"id": "m", "owned_by": "tensorrt_llm"}]}"#);
+    assert_eq!(scraper.scrape().await.unwrap().observation.health, Health::Healthy);
+    assert_eq!(server.hits("/metrics"), 0);
 }

@@ -2,6 +2,7 @@
 
 mod engines;
 mod faults;
+mod minimal;
 mod scripted;
 
 use std::net::SocketAddr;

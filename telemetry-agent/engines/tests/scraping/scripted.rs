@@ -1,4 +1,4 @@
-//! A server that answers each path as it is told to, and 404 to the rest.
+//! A server that answers each path as it is told to, and the rest as `*`, or with 404.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -26,7 +26,8 @@ impl Scripted {
         let shared = server.clone();
         let routes = axum::Router::new().fallback(move |request: Request| {
             let path = request.uri().path().to_owned();
-            let answer = shared.answers.lock().unwrap().get(&path).cloned();
+            let answers = shared.answers.lock().unwrap();
+            let answer = answers.get(&path).or(answers.get("*")).cloned();
             shared
                 .seen
                 .lock()
@@ -62,6 +63,10 @@ impl Scripted {
 
     pub(crate) fn url(&self, path: &str) -> String {
         format!("http://{}{path}", self.address)
+    }
+
+    pub(crate) fn hits(&self, path: &str) -> usize {
+        self.seen().iter().filter(|(seen, _)| seen == path).count()
     }
 
     pub(crate) fn seen(&self) -> Vec<(String, bool)> {
