@@ -6,5 +6,7 @@ DIST_NAME = warmroute-$(VERSION)-$(shell rustc --print host-tuple)
 dist: build ## Pack the binary, filter, schema and completions into dist/
 	scripts/dist.sh $(RELEASE_BIN) dist/$(DIST_NAME)
 
-test-dist: dist envoy ## Run `demo` and `up` from the unpacked tarball, away from the checkout
-	scripts/test-dist.sh dist/$(DIST_NAME).tar.gz
+# It packs the debug binary: an optimised build would add ten minutes, and is packed the same way.
+test-dist: debug envoy ## Run `demo` and `up` from an unpacked tarball, away from the checkout
+	scripts/dist.sh $(DEBUG_BIN) $(TARGET)/dist/$(DIST_NAME)
+	scripts/test-dist.sh $(TARGET)/dist/$(DIST_NAME).tar.gz

@@ -38,6 +38,7 @@ struct Upload {
 struct Reply {
     flight: Flight,
     usage: UsageReader,
+    streamed: bool,
     started: bool,
     awaits_id: bool,
 }
@@ -224,6 +225,7 @@ impl State {
         let mut reply = Box::new(Reply {
             flight,
             usage: UsageReader::new(head.api),
+            streamed: facts.stream,
             started: false,
             awaits_id,
         });
@@ -276,7 +278,12 @@ impl State {
             reply.awaits_id = false;
             reply.flight.stored(&mut worker.router, id, now, &mut worker.changes);
         }
-        if end { self.finish_at(worker, now) } else { worker.share(now) }
+        // A reply that is not streamed is about to end, and one write can then carry both changes.
+        if end {
+            self.finish_at(worker, now);
+        } else if reply.streamed || id.is_some() {
+            worker.share(now);
+        }
     }
 
     fn finish(&mut self, worker: &mut Worker) {
