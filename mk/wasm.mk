@@ -26,8 +26,9 @@ test-wasm: $(WASM_RUNNER) native-trace ## Run the core's tests as wasm in Node, 
 	@command -v node >/dev/null || { echo "This target needs Node.js on PATH." >&2; exit 1; }
 	@$(call add-target,wasm32-unknown-unknown)
 	cargo test --locked --package warmroute-core --target wasm32-unknown-unknown --tests
-	$(PARITY) --target wasm32-unknown-unknown -- --nocapture | sed -n 's/.*trace: //p' >$(TARGET)/parity/wasm.jsonl
-	cmp $(NATIVE_TRACE) $(TARGET)/parity/wasm.jsonl
+	@# Into a file, because Node exits without waiting for a pipe to drain.
+	$(PARITY) --target wasm32-unknown-unknown -- --nocapture >$(TARGET)/parity/wasm.log
+	sed -n 's/.*trace: //p' $(TARGET)/parity/wasm.log | cmp $(NATIVE_TRACE) -
 	@echo "wasm and native agree on all $$(wc -l <$(NATIVE_TRACE)) calls"
 
 component: ## Build the core as a WebAssembly component
