@@ -6,6 +6,7 @@ use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 
 use crate::change::{Charge, Ticket};
+use crate::index::Index;
 use crate::replicas::{Replicas, Slot};
 use crate::{Millis, elapsed};
 
@@ -27,19 +28,15 @@ struct Writer {
     charges: HashMap<u64, Held>,
 }
 
-/// What the charges add up to, apart from each replica's load.
+/// Keeps the count of charges and each replica's load in step with the charges themselves.
 #[derive(Debug, Default)]
 struct Totals {
     charges: usize,
-    sharers: HashMap<u64, u32>,
 }
 
 impl Totals {
     fn add(&mut self, held: &Held, replicas: &mut Replicas) {
         self.charges += 1;
-        for mark in &held.marks {
-            *self.sharers.entry(*mark).or_default() += 1;
-        }
         if let Some(state) = replicas.get_mut(held.slot) {
             state.load.requests += 1;
             state.load.resident_tokens += u64::from(held.charge.prompt_tokens);
@@ -48,16 +45,9 @@ impl Totals {
         }
     }
 
-    fn remove(&mut self, held: &Held, replicas: &mut Replicas) {
+    fn remove(&mut self, held: &Held, replicas: &mut Replicas, index: &mut Index) {
         self.charges = self.charges.saturating_sub(1);
-        for mark in &held.marks {
-            if let Entry::Occupied(mut sharers) = self.sharers.entry(*mark) {
-                *sharers.get_mut() -= 1;
-                if *sharers.get() == 0 {
-                    sharers.remove();
-                }
-            }
-        }
+        index.unshare(&held.marks);
         if let Some(state) = replicas.get_mut(held.slot) {
             let load = &mut state.load;
             load.pending_tokens =
@@ -87,11 +77,6 @@ pub(crate) struct Ledger {
 }
 
 impl Ledger {
-    /// How many requests in flight hold `mark`.
-    pub(crate) fn sharers(&self, mark: u64) -> u32 {
-        self.totals.sharers.get(&mark).copied().unwrap_or(0)
-    }
-
     pub(crate) fn len(&self) -> usize {
         self.totals.charges
     }
@@ -108,7 +93,7 @@ impl Ledger {
         charges
     }
 
-    /// Adds a charge, unless it is there already or the ledger is full.
+    /// Adds a charge, unless it is there already or the ledger is full. Says whether it did.
     pub(crate) fn charge(
         &mut self,
         ticket: Ticket,
@@ -116,18 +101,18 @@ impl Ledger {
         marks: &[u64],
         replicas: &mut Replicas,
         now: Millis,
-    ) {
+    ) -> bool {
         let no_room_for_writer =
             self.writers.len() >= MAX_WRITERS && !self.writers.contains_key(&ticket.writer);
         if self.totals.charges >= MAX_CHARGES || no_room_for_writer {
-            return;
+            return false;
         }
-        let Some(slot) = replicas.admit(charge.replica, now) else { return };
+        let Some(slot) = replicas.admit(charge.replica, now) else { return false };
         let writer = self.writers.entry(ticket.writer).or_default();
         writer.heard_at = now;
-        if let Entry::Vacant(vacant) = writer.charges.entry(ticket.serial) {
-            self.totals.add(vacant.insert(Held { slot, charge, marks: marks.into() }), replicas);
-        }
+        let Entry::Vacant(vacant) = writer.charges.entry(ticket.serial) else { return false };
+        self.totals.add(vacant.insert(Held { slot, charge, marks: marks.into() }), replicas);
+        true
     }
 
     pub(crate) fn finish_prefill(&mut self, ticket: Ticket, replicas: &mut Replicas) {
@@ -137,9 +122,14 @@ impl Ledger {
         }
     }
 
-    pub(crate) fn release(&mut self, ticket: Ticket, replicas: &mut Replicas) -> Option<Held> {
+    pub(crate) fn release(
+        &mut self,
+        ticket: Ticket,
+        replicas: &mut Replicas,
+        index: &mut Index,
+    ) -> Option<Held> {
         let held = self.writers.get_mut(&ticket.writer)?.charges.remove(&ticket.serial)?;
-        self.totals.remove(&held, replicas);
+        self.totals.remove(&held, replicas, index);
         Some(held)
     }
 
@@ -149,6 +139,7 @@ impl Ledger {
         writer: u64,
         charges: &[(u64, Charge)],
         replicas: &mut Replicas,
+        index: &mut Index,
         now: Millis,
     ) {
         let mut missing: HashMap<u64, Charge> = charges.iter().copied().collect();
@@ -156,7 +147,7 @@ impl Ledger {
             known.heard_at = now;
             known.charges.retain(|serial, held| {
                 let Some(charge) = missing.remove(serial) else {
-                    self.totals.remove(held, replicas);
+                    self.totals.remove(held, replicas, index);
                     return false;
                 };
                 if charge.pending_tokens == 0 {
@@ -171,12 +162,18 @@ impl Ledger {
     }
 
     /// Drops the writers that have gone silent, but never `own`.
-    pub(crate) fn expire(&mut self, own: u64, replicas: &mut Replicas, now: Millis) {
+    pub(crate) fn expire(
+        &mut self,
+        own: u64,
+        replicas: &mut Replicas,
+        index: &mut Index,
+        now: Millis,
+    ) {
         self.writers.retain(|id, writer| {
             let alive = *id == own || elapsed(writer.heard_at, now) <= WRITER_TTL;
             if !alive {
                 for held in writer.charges.values() {
-                    self.totals.remove(held, replicas);
+                    self.totals.remove(held, replicas, index);
                 }
             }
             alive

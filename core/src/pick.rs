@@ -202,13 +202,7 @@ impl Router {
         let scorer = Scorer {
             router: self,
             pool,
-            overlap: &Overlap::find(
-                scope,
-                &facts.marks,
-                bytes,
-                pool,
-                (&self.index, &self.ledger, &self.replicas),
-            ),
+            overlap: &Overlap::find(scope, &facts.marks, bytes, pool, &self.index, &self.replicas),
             tokens_per_byte,
             prompt_tokens: decision.prompt_tokens,
             adapter: adapter.zip(adapter_key),

@@ -1,7 +1,8 @@
 //! A prompt against the index: how much of it each replica holds, and which marks to remember.
 
+use smallvec::SmallVec;
+
 use crate::index::{Index, Key};
-use crate::ledger::Ledger;
 use crate::pools::PoolView;
 use crate::replicas::{Replicas, Slot};
 use crate::request::Mark;
@@ -18,23 +19,41 @@ fn key(scope: u64, mark: &Mark) -> Key {
     Key::mark(mix(scope, mark.hash))
 }
 
-/// The keys under which to remember a prompt. Every mark is looked up, but only a few dozen are
-/// stored, because every worker of every gateway repeats each store.
-pub(crate) fn keys_to_remember(scope: u64, marks: &[Mark]) -> Vec<u64> {
-    let boundaries = marks.iter().filter(|mark| mark.boundary).count();
-    let (mut boundaries_seen, mut next_offset) = (0, 0);
-    let mut keys = Vec::with_capacity(marks.len().min(48));
-    for (from_end, mark) in (0..marks.len()).rev().zip(marks) {
-        // The grid depends only on what came before, so prompts that share a prefix share it too.
+/// Says, for each mark in turn, whether it is on a grid that widens by a third each step. That
+/// depends only on what came before, so prompts that share a prefix share its grid too.
+fn grid() -> impl FnMut(&Mark) -> bool {
+    let mut next_offset = 0;
+    move |mark| {
         let on_grid = mark.offset >= next_offset;
         if on_grid {
             next_offset = mark.offset.saturating_add(mark.offset / 3 + 1);
         }
+        on_grid
+    }
+}
+
+/// The marks that the index may know. Every stored prompt left its grid there, so nothing is known
+/// from the grid's mark after the last known one.
+fn within_reach<'a>(scope: u64, marks: &'a [Mark], index: &Index) -> &'a [Mark] {
+    let mut on_grid = grid();
+    let steps: SmallVec<[_; 32]> =
+        marks.iter().enumerate().filter(|(_, mark)| on_grid(mark)).collect();
+    let unknown = steps.iter().rev().take_while(|(_, mark)| index.get(key(scope, mark)).is_none());
+    unknown.last().and_then(|(at, _)| marks.get(..*at)).unwrap_or(marks)
+}
+
+/// The keys under which to remember a prompt. Only a few dozen are stored, because every worker of
+/// every gateway repeats each store.
+pub(crate) fn keys_to_remember(scope: u64, marks: &[Mark]) -> Vec<u64> {
+    let boundaries = marks.iter().filter(|mark| mark.boundary).count();
+    let (mut boundaries_seen, mut on_grid) = (0, grid());
+    let mut keys = Vec::with_capacity(marks.len().min(48));
+    for (from_end, mark) in (0..marks.len()).rev().zip(marks) {
         boundaries_seen += usize::from(mark.boundary);
         let outer_boundary = mark.boundary
             && (boundaries_seen <= KEPT_BOUNDARIES
                 || boundaries - boundaries_seen < KEPT_BOUNDARIES);
-        if on_grid || outer_boundary || KEPT_FROM_END.contains(&from_end) {
+        if on_grid(mark) || outer_boundary || KEPT_FROM_END.contains(&from_end) {
             keys.push(key(scope, mark).0);
         }
     }
@@ -72,19 +91,19 @@ impl Overlap {
         marks: &[Mark],
         prompt_bytes: u32,
         pool: &PoolView,
-        (index, ledger, replicas): (&Index, &Ledger, &Replicas),
+        index: &Index,
+        replicas: &Replicas,
     ) -> Self {
         let mut overlap =
             Self { depths: Vec::new(), remainders: Vec::new(), cold: Remainder::default() };
         let (mut end, mut discount) = (prompt_bytes, 1.0_f64);
         let mut mean_load = None;
-        for mark in marks.iter().rev() {
-            let key = key(scope, mark);
-            let Some(holders) = index.holders(key, replicas) else { continue };
+        for mark in within_reach(scope, marks, index).iter().rev() {
+            let Some(entry) = index.get(key(scope, mark)) else { continue };
             overlap.add_span(end.saturating_sub(mark.offset), discount);
             end = end.min(mark.offset);
             // A request that holds this mark holds all that comes before it.
-            let (sharers, branches) = (ledger.sharers(key.0), index.branches(key));
+            let (sharers, branches) = (u32::from(entry.sharers), entry.branches);
             // One branch is only a conversation's next turn.
             if sharers > 0 || branches > 1 {
                 let mean_load = *mean_load.get_or_insert_with(|| mean_requests(pool, replicas));
@@ -94,7 +113,7 @@ impl Overlap {
             overlap.remainders.push(overlap.cold);
             overlap.depths.resize(replicas.len(), 0);
             let depth = u16::try_from(overlap.remainders.len()).unwrap_or(0);
-            for slot in holders {
+            for slot in entry.slots(replicas) {
                 if let Some(deepest @ 0) = overlap.depths.get_mut(usize::from(slot)) {
                     *deepest = depth;
                 }

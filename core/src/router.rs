@@ -101,8 +101,9 @@ impl Router {
             Change::Placed { ticket, charge, marks } => {
                 let marks = marks.get(..MAX_MARKS_PER_CHANGE).unwrap_or(marks);
                 if self.ledger.get(*ticket).is_none() {
-                    self.ledger.charge(*ticket, *charge, marks, &mut self.replicas, now);
-                    self.remember(charge, marks, now);
+                    let charged =
+                        self.ledger.charge(*ticket, *charge, marks, &mut self.replicas, now);
+                    self.remember(charge, marks, charged, now);
                 }
             }
             Change::Prefilled(ticket) => self.ledger.finish_prefill(*ticket, &mut self.replicas),
@@ -115,12 +116,12 @@ impl Router {
             // Our own heartbeat could only undo what we have done since.
             Change::Heartbeat { writer, .. } if *writer == self.last_ticket.writer => {}
             Change::Heartbeat { writer, charges } => {
-                self.ledger.reconcile(*writer, charges, &mut self.replicas, now);
+                self.ledger.reconcile(*writer, charges, &mut self.replicas, &mut self.index, now);
             }
         }
     }
 
-    fn remember(&mut self, charge: &Charge, marks: &[u64], now: Millis) {
+    fn remember(&mut self, charge: &Charge, marks: &[u64], charged: bool, now: Millis) {
         let tokens = f64::from(charge.prompt_tokens);
         let typical = self.typical_tokens.get_or_insert(tokens);
         *typical += (tokens - *typical) / 32.0;
@@ -129,17 +130,16 @@ impl Router {
         if let Some(state) = self.replicas.get_mut(slot) {
             state.recent_tokens += f64::from(charge.pending_tokens);
         }
-        self.index.note_branch(marks);
-        for mark in marks {
-            self.index.remember(Key::mark(*mark), slot, 0, &self.replicas);
-        }
+        self.index.place(marks, slot, charged, &self.replicas);
     }
 
     fn release(&mut self, ticket: Ticket, outcome: Outcome, now: Millis) {
         if outcome == Outcome::Served {
             self.ledger.finish_prefill(ticket, &mut self.replicas);
         }
-        let Some(held) = self.ledger.release(ticket, &mut self.replicas) else { return };
+        let Some(held) = self.ledger.release(ticket, &mut self.replicas, &mut self.index) else {
+            return;
+        };
         let Some(state) = self.replicas.get_mut(held.slot) else { return };
         state.record(outcome, now);
         match outcome {
@@ -159,7 +159,7 @@ impl Router {
     /// Lets time pass; call it about ten times a second. Changes to share go into `out`.
     pub fn tick(&mut self, now: Millis, out: &mut Vec<Change>) {
         self.replicas.tick(now);
-        self.ledger.expire(self.last_ticket.writer, &mut self.replicas, now);
+        self.ledger.expire(self.last_ticket.writer, &mut self.replicas, &mut self.index, now);
 
         let mut draining = std::mem::take(&mut self.draining);
         draining.retain(|&(ticket, since, expected)| {
@@ -224,8 +224,8 @@ impl Router {
         self.index.export(shard, &self.replicas)
     }
 
-    /// Merges a part of another router's index.
-    pub fn import_shard(&mut self, shard: &IndexShard, now: Millis) {
-        self.index.import(shard, &mut self.replicas, now);
+    /// Merges a part of another router's index, and says whether any of it was news.
+    pub fn import_shard(&mut self, shard: &IndexShard, now: Millis) -> bool {
+        self.index.import(shard, &mut self.replicas, now)
     }
 }

@@ -227,10 +227,9 @@ impl Worker {
             self.stats.observations.add(1);
         }
         for shard in message.index {
-            let (known, payload) = (self.router.index_len(), &shard.encode_to_vec());
-            self.router.import_shard(&shard.into(), now);
+            let payload = &shard.encode_to_vec();
             // After a swap the agent's index is our own, and need not fill the ring.
-            if self.router.index_len() != known {
+            if self.router.import_shard(&shard.into(), now) {
                 Entry { kind: Kind::Index, at: now, payload }.write(&mut self.entries);
                 self.append_entries();
             }

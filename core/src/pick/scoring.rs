@@ -135,7 +135,7 @@ impl Scorer<'_> {
 
     /// The slots that have served the adapter lately, sorted.
     fn adapter_homes(&self) -> Vec<Slot> {
-        let holders = |(_, key)| self.router.index.holders(key, &self.router.replicas);
+        let holders = |(_, key)| Some(self.router.index.get(key)?.slots(&self.router.replicas));
         self.adapter.and_then(holders).map(Iterator::collect).unwrap_or_default()
     }
 

@@ -20,8 +20,10 @@ fn deliver(from: &mut Bench, to: &mut Bench) {
     }
 }
 
-fn copy_index(from: &Bench, to: &mut Bench) {
-    (0..SHARDS).for_each(|shard| to.router.import_shard(&from.router.export_shard(shard), to.now));
+/// Says whether any of it was news.
+fn copy_index(from: &Bench, to: &mut Bench) -> bool {
+    let import = |shard| to.router.import_shard(&from.router.export_shard(shard), to.now);
+    (0..SHARDS).map(import).fold(false, |learned, news| learned | news)
 }
 
 #[test]
@@ -74,8 +76,8 @@ fn a_late_router_gets_prefixes_and_sessions_from_the_shards() {
     let pick = ours.pick_with(&prompt, |query| query.session = Some(7));
     let flight = ours.begin(pick);
     let home = ours.complete(flight, 200);
-    copy_index(&ours, &mut theirs);
-    copy_index(&ours, &mut theirs);
+    assert!(copy_index(&ours, &mut theirs));
+    assert!(!copy_index(&ours, &mut theirs));
     assert_eq!(theirs.router.index_len(), ours.router.index_len());
     assert_eq!(theirs.picks(&prompt), [home]);
     let session = theirs.pick_with(&chat(2, 400), |query| query.session = Some(7));
@@ -92,21 +94,61 @@ fn shards_from_before_a_restart_bring_nothing_back() {
     assert_eq!(theirs.cached_on(0, &prompt), 0);
 }
 
+/// Has another router serve a prompt of `tokens` with 50 marks that follow from `seed`.
+fn serve_elsewhere(bench: &mut Bench, replica: usize, seed: u64, tokens: u32) {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let ticket = Ticket { writer: 9, serial: seed };
+    let charge = Charge { replica: id(replica), prompt_tokens: tokens, pending_tokens: tokens };
+    let marks = (0..50).map(|_| random.u64(..)).collect();
+    bench.router.apply(&Change::Placed { ticket, charge, marks }, bench.now);
+    bench.router.apply(&Change::Released(ticket, Outcome::Served), bench.now);
+}
+
 #[test]
 fn the_index_is_bounded_and_keeps_the_newest() {
     let mut bench = Bench::new(1);
-    let mut random = fastrand::Rng::with_seed(1);
     let prompt = chat(1, 4_000);
-    for serial in 0..10_000 {
-        let ticket = Ticket { writer: 9, serial };
-        let charge = Charge { replica: id(0), prompt_tokens: 1, pending_tokens: 1 };
-        let marks = (0..50).map(|_| random.u64(..)).collect();
-        bench.router.apply(&Change::Placed { ticket, charge, marks }, bench.now);
-        bench.router.apply(&Change::Released(ticket, Outcome::Served), bench.now);
-        if serial == 9_000 {
-            bench.serve(&prompt);
-        }
-    }
+    (0..9_000).for_each(|seed| serve_elsewhere(&mut bench, 0, seed, 1));
+    bench.serve(&prompt);
+    (9_000..10_000).for_each(|seed| serve_elsewhere(&mut bench, 0, seed, 1));
     assert!((160_000..=224_000).contains(&bench.router.index_len()));
     assert!(bench.cached_on(0, &prompt) >= 1_000);
+}
+
+#[test]
+fn what_a_busy_replica_has_evicted_makes_way_before_an_older_prompt_that_is_still_cached() {
+    let mut bench = Bench::new(2);
+    let prompt = chat(1, 4_000);
+    let flight = bench.start_on(1, &prompt);
+    bench.complete(flight, 200);
+    (0..20_000).for_each(|seed| serve_elsewhere(&mut bench, 0, seed, 10_000));
+    assert!(bench.cached_on(1, &prompt) >= 1_000);
+}
+
+#[test]
+fn a_full_index_still_tells_news_from_a_repeat() {
+    let (mut ours, mut theirs) = (Bench::new(1), peer(1));
+    (0..30_000).for_each(|seed| serve_elsewhere(&mut theirs, 0, seed, 1));
+    ours.serve(&chat(1, 4_000));
+    let keys = theirs.router.index_len();
+    assert!(copy_index(&ours, &mut theirs));
+    assert!(!copy_index(&ours, &mut theirs));
+    assert_eq!(theirs.router.index_len(), keys);
+}
+
+#[test]
+fn keys_on_many_replicas_are_bounded_too_and_the_newest_stay() {
+    const REPLICAS: usize = 100;
+    let mut bench = Bench::new(REPLICAS);
+    let prompt = chat(1, 4_000);
+    for seed in 0..300 {
+        (0..REPLICAS).for_each(|replica| serve_elsewhere(&mut bench, replica, seed, 1));
+        if seed == 250 {
+            let flight = bench.start_on(7, &prompt);
+            bench.complete(flight, 200);
+        }
+    }
+    let held: usize = (0..SHARDS).map(|at| bench.router.export_shard(at).entries.len()).sum();
+    assert!((450_000..=640_000).contains(&held), "{held}");
+    assert!(bench.cached_on(7, &prompt) >= 1_000);
 }

@@ -97,6 +97,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         serve(&mut router, now);
     }
     let mut copy = fresh_router();
-    (0..SHARDS).for_each(|shard| copy.import_shard(&router.export_shard(shard), now));
+    for shard in 0..SHARDS {
+        copy.import_shard(&router.export_shard(shard), now);
+    }
     serve(&mut copy, now);
 });

@@ -148,10 +148,8 @@ impl Session {
     /// that joined a restarted agent before this one have not seen those keys.
     fn import(&self, shard: &IndexShard) -> Vec<usize> {
         let mut router = self.state.router();
-        let keys = router.index_len();
         let versions: [u32; SHARDS] = std::array::from_fn(|at| router.shard_version(at));
-        router.import_shard(shard, self.state.now());
-        let learned = router.index_len() != keys;
+        let learned = router.import_shard(shard, self.state.now());
         (0..SHARDS).filter(|at| learned && router.shard_version(*at) != versions[*at]).collect()
     }
 }

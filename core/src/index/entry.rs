@@ -1,0 +1,114 @@
+//! One key of the index, and the replicas that hold it.
+
+use smallvec::SmallVec;
+
+use crate::replicas::{CacheClock, ReplicaState, Replicas, Slot};
+
+/// A mark can be on many replicas and ages out of their caches. A pin is on one and does not age.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Key(pub(crate) u64);
+
+impl Key {
+    pub(crate) fn mark(hash: u64) -> Self {
+        Self(hash & !1)
+    }
+
+    pub(crate) fn pin(hash: u64) -> Self {
+        Self(hash | 1)
+    }
+
+    pub(super) fn is_pin(self) -> bool {
+        self.0 & 1 == 1
+    }
+}
+
+/// A replica's slot, and its cache clock when it last used the key, in one word.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Holder(u64);
+
+impl Holder {
+    const STAMP_MASK: u64 = (1 << 48) - 1;
+
+    pub(super) fn new(slot: Slot, stamp: u64) -> Self {
+        Self(u64::from(slot) << 48 | stamp & Self::STAMP_MASK)
+    }
+
+    pub(super) fn slot(self) -> Slot {
+        (self.0 >> 48) as Slot
+    }
+
+    /// Tokens written to the replica since. The subtraction wraps as the stamp does.
+    pub(super) fn age(self, cache: &CacheClock) -> u64 {
+        cache.written.wrapping_sub(self.0) & Self::STAMP_MASK
+    }
+
+    /// Its replica, unless that has evicted `key` or restarted since.
+    fn replica(self, key: Key, replicas: &Replicas) -> Option<&ReplicaState> {
+        replicas.get(self.slot()).filter(|state| {
+            let age = self.age(&state.cache);
+            age < state.cache.written - state.cache.floor
+                && (key.is_pin() || age < state.cache.capacity)
+        })
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Entry {
+    pub(super) key: Key,
+    /// Sorted by slot.
+    pub(super) holders: SmallVec<[Holder; 1]>,
+    /// The shard's version when it was last written.
+    pub(super) touched: u32,
+    /// How many requests in flight hold it. An importer counts afresh.
+    pub(crate) sharers: u16,
+    /// How many prompts have gone their own way from here. An importer counts afresh.
+    pub(crate) branches: u8,
+}
+
+impl Entry {
+    pub(super) fn is_vacant(&self) -> bool {
+        self.holders.is_empty()
+    }
+
+    pub(super) fn live_holders<'a>(
+        &'a self,
+        replicas: &'a Replicas,
+    ) -> impl Iterator<Item = (Holder, &'a ReplicaState)> {
+        self.holders
+            .iter()
+            .filter_map(|holder| Some((*holder, holder.replica(self.key, replicas)?)))
+    }
+
+    /// The replicas that still hold it, in order.
+    pub(crate) fn slots<'a>(&'a self, replicas: &'a Replicas) -> impl Iterator<Item = Slot> {
+        self.live_holders(replicas).map(|(holder, _)| holder.slot())
+    }
+
+    pub(super) fn drop_dead_holders(&mut self, replicas: &Replicas) {
+        self.holders.retain(|holder| holder.replica(self.key, replicas).is_some());
+        self.holders.shrink_to_fit();
+    }
+
+    /// Adds `holder`, unless its replica has used the key more recently. Says whether it is new.
+    #[inline]
+    pub(super) fn hold(&mut self, holder: Holder, cache: &CacheClock) -> bool {
+        if self.is_vacant() || self.key.is_pin() {
+            self.holders = SmallVec::from_buf([holder]);
+            return true;
+        }
+        match self.holders.binary_search_by_key(&holder.slot(), |known| known.slot()) {
+            Ok(at) => {
+                if let Some(known) = self.holders.get_mut(at)
+                    && holder.age(cache) < known.age(cache)
+                {
+                    *known = holder;
+                }
+                false
+            }
+            Err(at) => {
+                self.holders.insert(at, holder);
+                true
+            }
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! A fixed table in which each key has one small set of places, as in a CPU's cache. Every worker
+//! repeats every write, and here a write is one probe that never rehashes or sweeps.
+
+use std::cmp::Reverse;
+
+use super::entry::{Entry, Key};
+use crate::replicas::{Replicas, Slot};
+
+const WAYS: usize = 7;
+const SETS: usize = 500;
+/// Bounds the keys that many replicas hold.
+const MAX_HOLDERS: usize = 10_000;
+
+type Set = [Entry; WAYS];
+
+#[derive(Debug, Default)]
+pub(super) struct Shard {
+    /// Empty until the first write.
+    sets: Vec<Set>,
+    keys: usize,
+    holders: usize,
+    version: u32,
+}
+
+fn set_of(key: Key) -> usize {
+    let scattered = key.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+    ((scattered * SETS as u64) >> 32) as usize
+}
+
+/// The place to give a new key: one that no replica holds any more, or else the oldest.
+#[inline]
+fn victim(set: &Set, version: u32, replicas: &Replicas) -> usize {
+    let is_dead = |entry: &Entry| entry.live_holders(replicas).next().is_none();
+    match set.iter().enumerate().max_by_key(|(_, entry)| version.wrapping_sub(entry.touched)) {
+        Some((oldest, entry)) if is_dead(entry) => oldest,
+        oldest => set.iter().position(is_dead).or(oldest.map(|(at, _)| at)).unwrap_or(0),
+    }
+}
+
+impl Shard {
+    pub(super) fn len(&self) -> usize {
+        self.keys
+    }
+
+    pub(super) fn version(&self) -> u32 {
+        self.version
+    }
+
+    pub(super) fn get(&self, key: Key) -> Option<&Entry> {
+        self.sets.get(set_of(key))?.iter().find(|entry| entry.key == key && !entry.is_vacant())
+    }
+
+    pub(super) fn get_mut(&mut self, key: Key) -> Option<&mut Entry> {
+        let set = self.sets.get_mut(set_of(key))?;
+        set.iter_mut().find(|entry| entry.key == key && !entry.is_vacant())
+    }
+
+    /// Reads from each cache line of the set that `key` belongs to.
+    #[inline]
+    pub(super) fn touch(&self, key: Key) -> u64 {
+        let fold = |set: &Set| set.iter().step_by(2).fold(0, |sum, entry| sum ^ entry.key.0);
+        self.sets.get(set_of(key)).map_or(0, fold)
+    }
+
+    /// Lets `change` edit the entry for `key`, which is vacant if the key is new.
+    #[inline]
+    pub(super) fn write<T>(
+        &mut self,
+        key: Key,
+        replicas: &Replicas,
+        change: impl FnOnce(&mut Entry) -> T,
+    ) -> Option<T> {
+        if self.sets.is_empty() {
+            self.sets = vec![Set::default(); SETS];
+        }
+        self.version = self.version.wrapping_add(1);
+        let set = self.sets.get_mut(set_of(key))?;
+        let known = set.iter().position(|entry| entry.key == key && !entry.is_vacant());
+        let at = known.unwrap_or_else(|| victim(set, self.version, replicas));
+        let entry = set.get_mut(at)?;
+        let before = entry.holders.len();
+        if known.is_none() {
+            *entry = Entry { key, ..Entry::default() };
+        }
+        entry.touched = self.version;
+        let result = change(entry);
+        let after = entry.holders.len();
+        self.recount(before, after);
+        if self.holders >= MAX_HOLDERS {
+            self.trim(replicas);
+        }
+        Some(result)
+    }
+
+    pub(super) fn forget(&mut self, key: Key, slot: Slot) {
+        let Some(Entry { holders, .. }) = self.get_mut(key) else { return };
+        let before = holders.len();
+        holders.retain(|holder| holder.slot() != slot);
+        let after = holders.len();
+        self.recount(before, after);
+        self.version = self.version.wrapping_add(1);
+    }
+
+    /// Accounts for an entry that had `before` holders and now has `after`.
+    fn recount(&mut self, before: usize, after: usize) {
+        self.keys = (self.keys + after.min(1)).saturating_sub(before.min(1));
+        self.holders = (self.holders + after).saturating_sub(before);
+    }
+
+    /// Drops what the replicas have evicted, then the oldest keys, down to three quarters of the
+    /// holders allowed. The work is thus constant per write.
+    #[cold]
+    fn trim(&mut self, replicas: &Replicas) {
+        let mut entries = Vec::from_iter(self.sets.iter_mut().flatten());
+        entries.sort_unstable_by_key(|entry| self.version.wrapping_sub(entry.touched));
+        (self.keys, self.holders) = (0, 0);
+        for entry in entries {
+            entry.drop_dead_holders(replicas);
+            if self.holders + entry.holders.len() > MAX_HOLDERS * 3 / 4 {
+                *entry = Entry::default();
+            }
+            self.keys += usize::from(!entry.is_vacant());
+            self.holders += entry.holders.len();
+        }
+    }
+
+    /// Every entry, oldest first within each set.
+    pub(super) fn entries(&self) -> impl Iterator<Item = &Entry> {
+        let in_use = self.sets.iter().filter(|set| !set.iter().all(Entry::is_vacant));
+        in_use.flat_map(|set| {
+            let mut entries = set.each_ref();
+            entries.sort_unstable_by_key(|entry| Reverse(self.version.wrapping_sub(entry.touched)));
+            entries
+        })
+    }
+}
