@@ -127,7 +127,7 @@ impl Pick {
 
 impl Router {
     /// Whether a request that names `model` would find a pool.
-    pub fn has_pool_for(&self, model: Option<&str>) -> bool {
+    pub(crate) fn has_pool_for(&self, model: Option<&str>) -> bool {
         self.pools.resolve(model).is_some()
     }
 

@@ -5,35 +5,18 @@ use proxy_wasm::traits::{Context, HttpContext};
 use proxy_wasm::types::Action;
 use warmroute_core::decision::{Decision, Reason};
 use warmroute_core::flight::Flight;
-use warmroute_core::pick::{Pick, Query};
+use warmroute_core::head::{Head, Kind};
+use warmroute_core::hold::{Upload, Verdict};
+use warmroute_core::pick::Pick;
 use warmroute_core::refusal::Refusal;
 use warmroute_core::request::{Api, RequestFacts};
-use warmroute_core::scan::Scanner;
 use warmroute_core::usage::UsageReader;
 use warmroute_core::{Millis, headers};
 
-use crate::head::{self, Head, Kind};
+use crate::head;
 use crate::host::{self, BufferType, MapType};
 use crate::root::Handle;
 use crate::worker::Worker;
-
-/// About a million tokens. Once the pool is known, more than this is not worth waiting for.
-const ENOUGH_TO_PICK: usize = 4 << 20;
-/// The most that one worker holds, over all its requests.
-const HELD_BUDGET: usize = 160 << 20;
-/// The part of that which bodies beyond [`ENOUGH_TO_PICK`] cannot take from ordinary ones.
-const ORDINARY_RESERVE: usize = 32 << 20;
-/// A body this small is held even over budget, so that large uploads cannot degrade small ones.
-const ALWAYS_HELD: usize = 64 << 10;
-/// The most that a body is charged for when it could not be understood.
-const MOST_UNREAD_BYTES: u32 = 128 << 10;
-
-struct Upload {
-    /// `None` for a body that cannot be read. It is held all the same, or an upload that stalls
-    /// would count as a running request.
-    scanner: Option<Scanner>,
-    held: usize,
-}
 
 struct Reply {
     flight: Flight,
@@ -130,13 +113,13 @@ impl State {
             }
             Kind::Inference(head) => {
                 self.head = head;
-                let hopeless =
-                    self.head.opaque && !worker.router.has_pool_for(self.head.model.as_deref());
-                if end || hopeless || worker.config.header_only {
-                    self.decide(worker, RequestFacts::default(), None);
+                if !end
+                    && !worker.config.header_only
+                    && let Some(upload) = Upload::begin(&self.head, &worker.router)
+                {
+                    self.phase = Phase::Holding(Box::new(upload));
                 } else {
-                    let scanner = (!self.head.opaque).then(|| Scanner::new(self.head.api));
-                    self.phase = Phase::Holding(Box::new(Upload { scanner, held: 0 }));
+                    self.decide(worker, RequestFacts::default(), None);
                 }
             }
         }
@@ -145,30 +128,24 @@ impl State {
     /// While a request is held, `size` counts all of its body so far.
     fn request_body(&mut self, worker: &mut Worker, size: usize, end: bool) {
         let Phase::Holding(upload) = &mut self.phase else { return };
-        let unread = upload.held..size;
-        worker.held_bytes += unread.len();
-        upload.held += unread.len();
-        upload.scanner.take_if(|scanner| {
-            !host::read_buffer(BufferType::HttpRequestBody, unread, |bytes| scanner.feed(bytes))
+        let unread = upload.held()..size;
+        let bytes = unread.len();
+        worker.held_bytes += bytes;
+        upload.grow(bytes, |scanner| {
+            host::read_buffer(BufferType::HttpRequestBody, unread, |chunk| scanner.feed(chunk))
         });
         if end {
             return self.stop_holding(worker, None);
         }
 
         let limit = worker.config.max_held_bytes;
-        let may_name_model =
-            upload.scanner.as_ref().is_some_and(|scanner| scanner.model().is_none());
-        let pool_is_settled =
-            self.head.model.is_some() || !may_name_model || !worker.router.model_matters();
-        let budget = HELD_BUDGET - if size > ENOUGH_TO_PICK { ORDINARY_RESERVE } else { 0 };
-        let over_budget = worker.held_bytes > budget && size > ALWAYS_HELD;
-        if pool_is_settled && (over_budget || size >= ENOUGH_TO_PICK.min(limit / 2)) {
-            worker.stats.early_picks.add(1);
-            self.stop_holding(worker, None);
-        } else if size >= limit {
-            self.stop_holding(worker, Some(Refusal::model_too_late(limit)));
-        } else if over_budget {
-            self.stop_holding(worker, Some(Refusal::holding_too_much()));
+        match upload.verdict(&self.head, &worker.router, worker.held_bytes, limit) {
+            Verdict::Wait => {}
+            Verdict::PickEarly => {
+                worker.stats.early_picks.add(1);
+                self.stop_holding(worker, None);
+            }
+            Verdict::CutShort(refusal) => self.stop_holding(worker, Some(refusal)),
         }
     }
 
@@ -176,13 +153,9 @@ impl State {
     fn stop_holding(&mut self, worker: &mut Worker, cut_short: Option<Refusal>) {
         match std::mem::take(&mut self.phase) {
             Phase::Holding(upload) => {
-                worker.held_bytes = worker.held_bytes.saturating_sub(upload.held);
-                self.head.content_length.get_or_insert(upload.held as u32);
-                self.decide(
-                    worker,
-                    upload.scanner.map(Scanner::finish).unwrap_or_default(),
-                    cut_short,
-                );
+                worker.held_bytes = worker.held_bytes.saturating_sub(upload.held());
+                let facts = upload.finish(&mut self.head);
+                self.decide(worker, facts, cut_short);
             }
             other => self.phase = other,
         }
@@ -190,17 +163,8 @@ impl State {
 
     fn decide(&mut self, worker: &mut Worker, mut facts: RequestFacts, cut_short: Option<Refusal>) {
         let head = &self.head;
-        facts.stream |= head.streams;
-        facts.previous_response = facts.previous_response.or(head.response);
-        // Multipart and compressed bodies are mostly not text, so their size says little.
-        if facts.marks.is_empty() && !head.opaque {
-            facts.prompt_bytes = head.content_length.unwrap_or(0).min(MOST_UNREAD_BYTES);
-        }
-        let query = Query {
-            model: head.model.as_deref(),
-            session: head.session,
-            ..Query::new(&facts, head.api, worker.random.u64(..))
-        };
+        head.complete(&mut facts);
+        let query = head.query(&facts, worker.random.u64(..));
 
         // Nothing slow may come between catching up and sharing, or two workers pick blind.
         let now = host::now();
@@ -295,7 +259,7 @@ impl State {
     fn finish_at(&mut self, worker: &mut Worker, now: Millis) {
         match std::mem::take(&mut self.phase) {
             Phase::Holding(upload) => {
-                worker.held_bytes = worker.held_bytes.saturating_sub(upload.held)
+                worker.held_bytes = worker.held_bytes.saturating_sub(upload.held())
             }
             Phase::Forwarded(reply) => {
                 let usage = reply.usage.usage();

@@ -10,3 +10,4 @@ mod openings;
 mod prefixes;
 mod sharing;
 mod signals;
+mod uploads;
