@@ -41,7 +41,7 @@ impl Refusal {
     }
 
     /// For a body that reached `limit_bytes` before it named its model.
-    pub fn model_too_late(limit_bytes: usize) -> Self {
+    pub(crate) fn model_too_late(limit_bytes: usize) -> Self {
         let message = format!(
             "No `model` in the first {} MiB of the body. Put `model` before the prompt.",
             limit_bytes >> 20
@@ -50,7 +50,7 @@ impl Refusal {
     }
 
     /// For a body that cannot be held now, and has not yet named its model.
-    pub fn holding_too_much() -> Self {
+    pub(crate) fn holding_too_much() -> Self {
         let message =
             "Too many large requests are being uploaded. Retry, or put `model` before the prompt.";
         Self::new(503, "too_many_uploads", message)

@@ -7,6 +7,7 @@ mod replies;
 mod request;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
 use envoy_types::pb::envoy::service::ext_proc::v3::external_processor_server::{
     ExternalProcessor, ExternalProcessorServer,
@@ -14,7 +15,6 @@ use envoy_types::pb::envoy::service::ext_proc::v3::external_processor_server::{
 use envoy_types::pb::envoy::service::ext_proc::v3::{ProcessingRequest, ProcessingResponse};
 use futures::StreamExt;
 use futures::stream::BoxStream;
-use tokio::sync::Semaphore;
 use tokio_stream::wrappers::WatchStream;
 use tonic::server::NamedService;
 use tonic::{Request, Response, Status, Streaming};
@@ -30,8 +30,7 @@ const MAX_MESSAGE_BYTES: usize = held::MAX_BODY_BYTES + (1 << 20);
 
 /// The ext_proc and health services.
 pub(crate) fn routes(state: Arc<State>, fallbacks: usize) -> axum::Router {
-    let budget = Arc::new(Semaphore::new(held::BUDGET_BYTES));
-    let picker = Picker { state, fallbacks, budget, name: "picker".into() };
+    let picker = Picker { state, fallbacks, all_held: Arc::default(), name: "picker".into() };
     let processor = ExternalProcessorServer::new(picker.clone());
     tonic::service::Routes::new(processor.max_decoding_message_size(MAX_MESSAGE_BYTES))
         .add_service(HealthServer::new(picker))
@@ -42,8 +41,8 @@ pub(crate) fn routes(state: Arc<State>, fallbacks: usize) -> axum::Router {
 struct Picker {
     state: Arc<State>,
     fallbacks: usize,
-    /// One permit for each byte of request bodies that may be held.
-    budget: Arc<Semaphore>,
+    /// Bytes of request bodies that are being held.
+    all_held: Arc<AtomicUsize>,
     /// What its decisions have in place of a gateway's name.
     name: Arc<str>,
 }

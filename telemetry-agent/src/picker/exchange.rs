@@ -9,39 +9,42 @@ use envoy_types::pb::envoy::service::ext_proc::v3::processing_response::Response
 use envoy_types::pb::envoy::service::ext_proc::v3::{
     BodyResponse, HttpBody, HttpHeaders, ProcessingRequest, ProcessingResponse, TrailersResponse,
 };
-use tokio::sync::OwnedSemaphorePermit;
 use tonic::Status;
 use warmroute_core::decision::{DecisionRecord, Reason};
 use warmroute_core::flight::Flight;
+use warmroute_core::head::{Head, Kind};
+use warmroute_core::hold::{Upload, Verdict};
 use warmroute_core::pick::{Pick, Query};
 use warmroute_core::refusal::Refusal;
 use warmroute_core::request::RequestFacts;
 use warmroute_core::router::Router;
-use warmroute_core::scan::Scanner;
 use warmroute_core::usage::UsageReader;
 use warmroute_core::{Millis, headers};
 
 use super::Picker;
-use super::held::{CHUNK_BYTES, Full, Held, MAX_BODY_BYTES};
+use super::held::{CHUNK_BYTES, Held, MAX_BODY_BYTES, Share};
 use super::replies::{self, Headers, reply};
-use super::request::{self, Head};
+use super::request::{self, Subset};
 
 pub(super) struct Exchange {
     picker: Picker,
     head: Head,
+    /// Whether the request came without an id, so that one was made here.
+    id_is_ours: bool,
+    subset: Option<Subset>,
     phase: Phase,
     /// Whether each body is full duplex, and so must be sent back.
     echoes_request: bool,
     echoes_response: bool,
     replies: VecDeque<ProcessingResponse>,
     /// The budget taken by a body that is now in `replies`.
-    share: Option<OwnedSemaphorePermit>,
+    share: Option<Share>,
 }
 
 enum Phase {
     New,
     /// The headers' answer waits for the body.
-    Holding(Box<Scanner>, Held),
+    Holding(Box<Upload>, Held),
     Routed(Box<Routed>),
     /// The response has ended.
     Finished,
@@ -61,6 +64,8 @@ impl Exchange {
         Self {
             picker,
             head: Head::default(),
+            id_is_ours: false,
+            subset: None,
             phase: Phase::New,
             echoes_request: true,
             echoes_response: true,
@@ -109,64 +114,79 @@ impl Exchange {
 
     fn request_headers(&mut self, head: &HttpHeaders, message: &ProcessingRequest) {
         let fleet = self.picker.state.fleet();
-        self.head = Head::read(head, message, &fleet.settings);
-        if self.head.lists_models {
-            self.replies.push_back(replies::answer(200, fleet.models_json(), Headers::new()));
-            self.phase = Phase::Answered;
-        } else if head.end_of_stream || !self.echoes_request {
+        self.head = match request::kind(head, &fleet.settings) {
+            Kind::Inference(head) => head,
+            Kind::Other => Head::default(),
+            Kind::ListModels => {
+                self.replies.push_back(replies::answer(200, fleet.models_json(), Headers::new()));
+                self.phase = Phase::Answered;
+                return;
+            }
+        };
+        self.subset = request::subset(message);
+        self.id_is_ours = self.head.request_id.is_empty();
+        if self.id_is_ours {
+            self.head.request_id = format!("{:032x}", fastrand::u128(..));
+        }
+        if head.end_of_stream {
+            return self.route(RequestFacts::default(), None);
+        }
+        let upload = Upload::begin(&self.head, &self.picker.state.router());
+        match upload {
+            Some(upload) if self.echoes_request => {
+                self.phase = Phase::Holding(Box::new(upload), Held::new(&self.picker.all_held));
+            }
             // In any other mode, no body comes until the headers are answered.
-            self.route(RequestFacts::default(), None);
-        } else {
-            self.phase = Phase::Holding(Box::new(Scanner::new(self.head.api)), Held::default());
+            _ => self.route(RequestFacts::default(), None),
         }
     }
 
     fn request_body(&mut self, body: HttpBody) {
-        let Phase::Holding(scanner, held) = &mut self.phase else {
+        let Phase::Holding(upload, held) = &mut self.phase else {
             return self.pass_on(body, self.echoes_request, Response::RequestBody);
         };
-        scanner.feed(&body.body);
-        let full = held.push(&body.body, &self.picker.budget).err();
+        upload.grow(body.body.len(), |scanner| {
+            scanner.feed(&body.body);
+            true
+        });
+        let all_held = held.push(&body.body);
         if body.end_of_stream {
-            self.release_body(true, None);
-        } else if full.is_some() {
-            self.release_body(false, full);
+            return self.release_body(true, None);
+        }
+        let verdict =
+            upload.verdict(&self.head, &self.picker.state.router(), all_held, MAX_BODY_BYTES);
+        match verdict {
+            Verdict::Wait => {}
+            Verdict::PickEarly => self.release_body(false, None),
+            Verdict::CutShort(refusal) => self.release_body(false, Some(refusal)),
         }
     }
 
     /// Picks from as much of the body as has come, and sends that back.
-    fn release_body(&mut self, end_of_stream: bool, cut_short: Option<Full>) {
-        let (scanner, held) = match mem::replace(&mut self.phase, Phase::New) {
-            Phase::Holding(scanner, held) => (scanner, held),
+    fn release_body(&mut self, end_of_stream: bool, cut_short: Option<Refusal>) {
+        let (upload, held) = match mem::replace(&mut self.phase, Phase::New) {
+            Phase::Holding(upload, held) => (upload, held),
             other => return self.phase = other,
         };
-        let mut facts = scanner.finish();
-        if facts.prompt_bytes == 0 {
-            facts.prompt_bytes = held.len.try_into().unwrap_or(u32::MAX);
-        }
+        let facts = upload.finish(&mut self.head);
         self.route(facts, cut_short);
         if matches!(self.phase, Phase::Routed(_)) {
-            self.share = held.share;
+            self.share = Some(held.share);
             self.echo(held.chunks, end_of_stream, Response::RequestBody);
         }
     }
 
-    fn route(&mut self, mut facts: RequestFacts, cut_short: Option<Full>) {
-        facts.stream |= self.head.streams;
-        let unnamed = self.head.model.is_none() && facts.model.is_none();
+    /// `cut_short` says why the body was not read to its end, for a refusal that would blame it.
+    fn route(&mut self, mut facts: RequestFacts, cut_short: Option<Refusal>) {
+        self.head.complete(&mut facts);
         let (refusal, steering, flight) = self.picker.state.act(|router, now, out| {
             let mut pick = self.pick(router, &facts, now);
-            let refusal = match (pick.refusal.take(), cut_short) {
-                (Some(refusal), Some(full)) if unnamed && refusal.status == 400 => {
-                    Some(match full {
-                        Full::Body => Refusal::model_too_late(MAX_BODY_BYTES),
-                        Full::Budget => Refusal::holding_too_much(),
-                    })
-                }
-                (None, _) if pick.destinations().is_empty() && !pick.decision.shadow => {
+            let refusal = match pick.refusal.take() {
+                Some(refusal) if refusal.status == 400 => cut_short.or(Some(refusal)),
+                None if pick.destinations().is_empty() && !pick.decision.shadow => {
                     Some(no_replica())
                 }
-                (refusal, _) => refusal,
+                refusal => refusal,
             };
             (refusal, self.steering(&pick), Flight::begin(router, pick, now, out))
         });
@@ -182,15 +202,12 @@ impl Exchange {
 
     /// The gateway has no balancer to fall back on, so there is a pick whenever there can be one.
     fn pick(&self, router: &Router, facts: &RequestFacts, now: Millis) -> Pick {
-        let head = &self.head;
         let allows =
-            |endpoint: &str| head.subset.as_ref().is_none_or(|subset| subset.allows(endpoint));
+            |endpoint: &str| self.subset.as_ref().is_none_or(|subset| subset.allows(endpoint));
         let query = Query {
-            model: head.model.as_deref(),
-            session: head.session.as_ref().map(|(hash, _)| *hash),
             subset: Some(&allows),
             must_pick: true,
-            ..Query::new(facts, head.api, fastrand::u64(..))
+            ..self.head.query(facts, fastrand::u64(..))
         };
         let pick = router.pick(&query, now);
         if pick.decision.reason != Reason::NoBackendCandidates {
@@ -212,7 +229,7 @@ impl Exchange {
             (headers::POOL, pick.pool().map(String::from)),
             (headers::RANK, pick.rank().map(|rank| rank.to_string())),
             (headers::PREFILLER, pick.prefiller().map(String::from)),
-            (headers::REQUEST_ID, self.head.id_is_ours.then(|| self.head.request_id.clone())),
+            (headers::REQUEST_ID, self.id_is_ours.then(|| self.head.request_id.clone())),
         ];
         values.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
     }
@@ -299,7 +316,7 @@ impl Exchange {
         let Picker { state, name, .. } = &self.picker;
         let record = state.act(|router, now, out| flight.finish(router, usage.usage(), now, out));
         let request_id = mem::take(&mut self.head.request_id);
-        let session_id = self.head.session.take().map(|(_, id)| id);
+        let session_id = self.head.session_id.take();
         state
             .decisions
             .record(name, DecisionRecord { at_unix_ms, request_id, session_id, ..record });

@@ -6,9 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use envoy_types::pb::envoy::service::ext_proc::v3::{HttpHeaders, ProcessingRequest};
 use envoy_types::pb::google::protobuf::Value;
 use envoy_types::pb::google::protobuf::value::Kind;
-use warmroute_core::headers;
-use warmroute_core::request::{Api, id_hash};
-use warmroute_core::scan::classify;
+use warmroute_core::head;
 use warmroute_core::settings::Settings;
 
 use super::replies::BALANCER;
@@ -18,49 +16,17 @@ const SUBSET_NAMESPACE: &str = "envoy.lb.subset_hint";
 const SUBSET: &str = "x-gateway-destination-endpoint-subset";
 const SERVED: &str = "x-gateway-destination-endpoint-served";
 const ATTRIBUTES: &str = "envoy.filters.http.ext_proc";
-const MAX_ID_BYTES: usize = 128;
 
-/// What a request's headers say.
-#[derive(Default)]
-pub(super) struct Head {
-    pub(super) api: Option<Api>,
-    /// A model named by a trusted header or by the path.
-    pub(super) model: Option<String>,
-    pub(super) lists_models: bool,
-    /// Whether the path alone asks for a streamed reply.
-    pub(super) streams: bool,
-    /// The client's id for the request, or one made here.
-    pub(super) request_id: String,
-    pub(super) id_is_ours: bool,
-    pub(super) session: Option<(u64, String)>,
-    pub(super) subset: Option<Subset>,
+/// What a request asks for. The picker routes any path.
+pub(super) fn kind(request: &HttpHeaders, settings: &Settings) -> head::Kind {
+    // The protocol does not promise names in lower case.
+    let all: Vec<_> =
+        pairs(request).map(|(name, value)| (name.to_ascii_lowercase(), value)).collect();
+    head::Kind::of(all.iter().map(|(name, value)| (name.as_bytes(), *value)), settings, |_| true)
 }
 
-impl Head {
-    pub(super) fn read(
-        head: &HttpHeaders,
-        message: &ProcessingRequest,
-        settings: &Settings,
-    ) -> Self {
-        let text = |name| header(head, name).map(String::from_utf8_lossy);
-        let id =
-            |id: &[u8]| String::from_utf8_lossy(&id[..id.len().min(MAX_ID_BYTES)]).into_owned();
-        let target = text(":path").unwrap_or_default();
-        let path = target.split('?').next().unwrap_or_default();
-        let (api, named_by_path) = classify(path);
-        let selected = text(headers::SELECTED_MODEL).filter(|_| settings.trust_selected_model);
-        let request_id = header(head, headers::REQUEST_ID).map(id);
-        Self {
-            api,
-            model: selected.as_deref().or(named_by_path).map(String::from),
-            lists_models: path == "/v1/models" && header(head, ":method") == Some(b"GET"),
-            streams: path.ends_with("/generate_stream"),
-            id_is_ours: request_id.is_none(),
-            request_id: request_id.unwrap_or_else(|| format!("{:032x}", fastrand::u128(..))),
-            session: header(head, &settings.session_header).map(|name| (id_hash(name), id(name))),
-            subset: metadata(message, SUBSET_NAMESPACE, SUBSET).map(Subset::read),
-        }
-    }
+pub(super) fn subset(message: &ProcessingRequest) -> Option<Subset> {
+    metadata(message, SUBSET_NAMESPACE, SUBSET).map(Subset::read)
 }
 
 /// The endpoints that a pick must stay within.
@@ -104,10 +70,17 @@ pub(super) fn status(head: &HttpHeaders) -> Option<u16> {
     std::str::from_utf8(header(head, ":status")?).ok()?.parse().ok()
 }
 
-fn header<'a>(head: &'a HttpHeaders, name: &str) -> Option<&'a [u8]> {
-    let all = &head.headers.as_ref()?.headers;
-    let found = all.iter().find(|header| header.key.eq_ignore_ascii_case(name))?;
-    [&found.raw_value, found.value.as_bytes()].into_iter().find(|value| !value.is_empty())
+/// The last value of a header, which is the one that the core reads.
+fn header<'a>(head: &'a HttpHeaders, wanted: &str) -> Option<&'a [u8]> {
+    pairs(head).rev().find(|(name, _)| name.eq_ignore_ascii_case(wanted)).map(|(_, value)| value)
+}
+
+/// The headers that have a value, in whichever field the gateway put it.
+fn pairs(head: &HttpHeaders) -> impl DoubleEndedIterator<Item = (&str, &[u8])> {
+    head.headers.iter().flat_map(|map| &map.headers).filter_map(|header| {
+        let values = [header.raw_value.as_slice(), header.value.as_bytes()];
+        Some((header.key.as_str(), values.into_iter().find(|value| !value.is_empty())?))
+    })
 }
 
 fn metadata<'a>(message: &'a ProcessingRequest, namespace: &str, key: &str) -> Option<&'a Value> {

@@ -9,7 +9,7 @@ use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
 use warmroute_core::headers::{DESTINATION, POOL, REASON, REPLICA, REQUEST_ID, STRIPPED};
-use warmroute_sim::replica::{Kind, Spec, Telemetry};
+use warmroute_sim::replica::{Kind, Replica, Spec, Telemetry};
 
 use crate::ext_proc::{Call, Headers, Immediate, chunk, streamed};
 use crate::gateway::{Gateway, dial, id, placed};
@@ -23,6 +23,10 @@ async fn picker(config: &Value, fallbacks: usize) -> Agent {
     let agent = agent.await;
     agent.scraped_fleet().await;
     agent
+}
+
+async fn two_pools(first: &Replica, second: &Replica) -> Agent {
+    picker(&config(&[model(MODEL, &[first]), model("second", &[second])], json!({})), 0).await
 }
 
 /// A chat with `model` last, as OpenAI's Python client writes it.
@@ -165,9 +169,7 @@ async fn requests_that_cannot_be_routed_get_openai_errors() {
 #[tokio::test]
 async fn a_body_past_the_limit_is_picked_early_or_refused_if_its_model_comes_too_late() {
     let (first, second) = (vllm(), vllm());
-    let agent =
-        picker(&config(&[model(MODEL, &[&first]), model("second", &[&second])], json!({})), 0)
-            .await;
+    let agent = two_pools(&first, &second).await;
     let padding = " ".repeat(33 << 20);
     let model_last = format!(r#"{{"padding":"{padding}","model":"second"}}"#);
     assert_eq!(refusal(&agent, model_last.as_bytes()).await.status, 413);
@@ -203,6 +205,71 @@ async fn a_gateway_that_is_not_full_duplex_gets_its_pick_without_sending_a_body(
     assert_eq!(call.routed().await.unwrap()[DESTINATION], endpoint(&only));
     call.send(Request::RequestBody(chunk(b"{}", true)));
     assert_eq!(call.next().await, Response::RequestBody(Default::default()));
+}
+
+#[tokio::test]
+async fn an_unreadable_body_is_not_charged_its_whole_size() {
+    let only = vllm();
+    let agent = picker(&pool(&[&only]), 0).await;
+    let mut gateway = Gateway::join(&agent, 1).await;
+    let body = vec![b'x'; 1 << 20];
+
+    let mut malformed = Call::open(&agent).await.unwrap();
+    malformed.post(&[], &body).await.unwrap();
+    gateway.until("the first charge", |gateway| gateway.router.in_flight() == 1).await;
+    assert_eq!(gateway.router.load(id(&only)).resident_tokens, 32_768);
+
+    let mut compressed = Call::open(&agent).await.unwrap();
+    compressed.post(&[("Content-Encoding", "gzip")], &body).await.unwrap();
+    gateway.until("the second charge", |gateway| gateway.router.in_flight() == 2).await;
+    assert_eq!(gateway.router.load(id(&only)).resident_tokens, 32_768 + 512);
+}
+
+#[tokio::test]
+async fn a_large_body_is_picked_before_its_end_once_its_pool_is_known() {
+    let (first, second) = (vllm(), vllm());
+    let agent = two_pools(&first, &second).await;
+    let mut call = Call::open(&agent).await.unwrap();
+    call.head("POST", "/v1/chat/completions", &[]);
+    let start = format!(r#"{{"model":"second","padding":"{}"#, " ".repeat(4 << 20));
+    call.send(Request::RequestBody(chunk(start.as_bytes(), false)));
+    assert_eq!(call.routed().await.unwrap()[DESTINATION], endpoint(&second));
+}
+
+#[tokio::test]
+async fn an_opaque_body_with_no_pool_is_refused_at_its_headers() {
+    let (first, second) = (vllm(), vllm());
+    let agent = two_pools(&first, &second).await;
+    for opaque in [("content-type", "multipart/form-data"), ("content-encoding", "gzip")] {
+        let mut call = Call::open(&agent).await.unwrap();
+        call.head("POST", "/v1/chat/completions", &[opaque]);
+        let refused = call.routed().await.unwrap_err();
+        assert_eq!(
+            (refused.status, &refused.body["error"]["code"]),
+            (400, &json!("missing_model"))
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_path_that_names_a_response_goes_to_its_replica() {
+    let replicas = [vllm(), vllm(), vllm()];
+    let agent = picker(&pool(&replicas.each_ref()), 0).await;
+    let mut call = Call::open(&agent).await.unwrap();
+    call.head("POST", "/v1/responses", &[]);
+    let body = json!({"model": MODEL, "input": "hello"}).to_string();
+    call.send(Request::RequestBody(chunk(body.as_bytes(), true)));
+    let home = call.routed().await.unwrap()[DESTINATION].clone();
+    assert!(matches!(call.next().await, Response::RequestBody(_)));
+    call.respond(&home).await;
+    call.stream(br#"{"id":"resp_1","object":"response"}"#, true).await;
+
+    for path in ["/v1/responses/resp_1", "/v1/responses/resp_1/input_items"] {
+        let mut call = Call::open(&agent).await.unwrap();
+        call.head("GET", path, &[]);
+        assert_eq!(call.routed().await.unwrap()[DESTINATION], home);
+        assert_eq!(call.respond(&home).await[REASON], "session_affinity");
+    }
 }
 
 #[tokio::test]
