@@ -29,8 +29,8 @@ use super::request::{self, Subset};
 pub(super) struct Exchange {
     picker: Picker,
     head: Head,
-    /// Whether the request came without an id, so that one was made here.
-    id_is_ours: bool,
+    /// The client's own id, which records may cut. Without one, `head` has an id made here.
+    client_id: Option<String>,
     subset: Option<Subset>,
     phase: Phase,
     /// Whether each body is full duplex, and so must be sent back.
@@ -64,7 +64,7 @@ impl Exchange {
         Self {
             picker,
             head: Head::default(),
-            id_is_ours: false,
+            client_id: None,
             subset: None,
             phase: Phase::New,
             echoes_request: true,
@@ -124,8 +124,8 @@ impl Exchange {
             }
         };
         self.subset = request::subset(message);
-        self.id_is_ours = self.head.request_id.is_empty();
-        if self.id_is_ours {
+        self.client_id = request::id(head);
+        if self.client_id.is_none() {
             self.head.request_id = format!("{:032x}", fastrand::u128(..));
         }
         if head.end_of_stream {
@@ -229,7 +229,7 @@ impl Exchange {
             (headers::POOL, pick.pool().map(String::from)),
             (headers::RANK, pick.rank().map(|rank| rank.to_string())),
             (headers::PREFILLER, pick.prefiller().map(String::from)),
-            (headers::REQUEST_ID, self.id_is_ours.then(|| self.head.request_id.clone())),
+            (headers::REQUEST_ID, self.client_id.is_none().then(|| self.head.request_id.clone())),
         ];
         values.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
     }
@@ -259,7 +259,8 @@ impl Exchange {
         state.act(|router, now, out| routed.flight.responded(router, served, status, now, out));
         if state.fleet().settings.response_headers {
             routed.flight.response_headers(|name, value| set.push((name, value.to_owned())));
-            set.push((headers::REQUEST_ID, headers::escape(&self.head.request_id).into_owned()));
+            let id = self.client_id.as_ref().unwrap_or(&self.head.request_id);
+            set.push((headers::REQUEST_ID, id.clone()));
         }
         set
     }

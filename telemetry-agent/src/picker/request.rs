@@ -6,8 +6,8 @@ use std::net::{IpAddr, SocketAddr};
 use envoy_types::pb::envoy::service::ext_proc::v3::{HttpHeaders, ProcessingRequest};
 use envoy_types::pb::google::protobuf::Value;
 use envoy_types::pb::google::protobuf::value::Kind;
-use warmroute_core::head;
 use warmroute_core::settings::Settings;
+use warmroute_core::{head, headers};
 
 use super::replies::BALANCER;
 use crate::dns::canonical;
@@ -23,6 +23,12 @@ pub(super) fn kind(request: &HttpHeaders, settings: &Settings) -> head::Kind {
     let all: Vec<_> =
         pairs(request).map(|(name, value)| (name.to_ascii_lowercase(), value)).collect();
     head::Kind::of(all.iter().map(|(name, value)| (name.as_bytes(), *value)), settings, |_| true)
+}
+
+/// The client's whole id for the request, fit to be sent back.
+pub(super) fn id(request: &HttpHeaders) -> Option<String> {
+    let id = String::from_utf8_lossy(header(request, headers::REQUEST_ID)?);
+    Some(headers::escape(&id).into_owned())
 }
 
 pub(super) fn subset(message: &ProcessingRequest) -> Option<Subset> {

@@ -273,6 +273,17 @@ async fn a_path_that_names_a_response_goes_to_its_replica() {
 }
 
 #[tokio::test]
+async fn a_long_request_id_comes_back_whole() {
+    let only = vllm();
+    let agent = picker(&pool(&[&only]), 0).await;
+    let long = "0123456789".repeat(30);
+    let mut call = Call::open(&agent).await.unwrap();
+    let routed = call.post(&[(REQUEST_ID, long.as_str())], &chat(MODEL, "hello")).await.unwrap();
+    assert_eq!(routed[REQUEST_ID], long);
+    assert_eq!(call.respond(&endpoint(&only)).await[REQUEST_ID], long);
+}
+
+#[tokio::test]
 async fn health_checks_know_the_protocols_services() {
     let only = vllm();
     let agent = picker(&pool(&[&only]), 0).await;
