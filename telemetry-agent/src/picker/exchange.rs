@@ -33,8 +33,8 @@ pub(super) struct Exchange {
     client_id: Option<String>,
     subset: Option<Subset>,
     phase: Phase,
-    /// Whether each body is full duplex, and so must be sent back.
-    echoes_request: bool,
+    request_mode: BodySendMode,
+    /// Whether the response is full duplex, and so must be sent back.
     echoes_response: bool,
     replies: VecDeque<ProcessingResponse>,
     /// The budget taken by a body that is now in `replies`.
@@ -67,7 +67,7 @@ impl Exchange {
             client_id: None,
             subset: None,
             phase: Phase::New,
-            echoes_request: true,
+            request_mode: BodySendMode::FullDuplexStreamed,
             echoes_response: true,
             replies: VecDeque::new(),
             share: None,
@@ -83,7 +83,7 @@ impl Exchange {
 
     pub(super) fn handle(&mut self, mut message: ProcessingRequest) -> Result<(), Status> {
         if let Some(modes) = &message.protocol_config {
-            self.echoes_request = modes.request_body_mode() == BodySendMode::FullDuplexStreamed;
+            self.request_mode = modes.request_body_mode();
             self.echoes_response = modes.response_body_mode() == BodySendMode::FullDuplexStreamed;
         }
         let Some(request) = message.request.take() else { return Ok(()) };
@@ -112,6 +112,11 @@ impl Exchange {
         Ok(())
     }
 
+    /// Whether the request is full duplex, and so must be sent back.
+    fn echoes_request(&self) -> bool {
+        self.request_mode == BodySendMode::FullDuplexStreamed
+    }
+
     fn request_headers(&mut self, head: &HttpHeaders, message: &ProcessingRequest) {
         let fleet = self.picker.state.fleet();
         self.head = match request::kind(head, &fleet.settings) {
@@ -133,17 +138,18 @@ impl Exchange {
         }
         let upload = Upload::begin(&self.head, &self.picker.state.router());
         match upload {
-            Some(upload) if self.echoes_request => {
+            Some(upload) if self.echoes_request() => {
                 self.phase = Phase::Holding(Box::new(upload), Held::new(&self.picker.all_held));
             }
             // In any other mode, no body comes until the headers are answered.
-            _ => self.route(RequestFacts::default(), None),
+            Some(_) => self.route(RequestFacts::default(), Some(body_not_sent(self.request_mode))),
+            None => self.route(RequestFacts::default(), None),
         }
     }
 
     fn request_body(&mut self, body: HttpBody) {
         let Phase::Holding(upload, held) = &mut self.phase else {
-            return self.pass_on(body, self.echoes_request, Response::RequestBody);
+            return self.pass_on(body, self.echoes_request(), Response::RequestBody);
         };
         upload.grow(body.body.len(), |scanner| {
             scanner.feed(&body.body);
@@ -328,6 +334,15 @@ impl Drop for Exchange {
     fn drop(&mut self) {
         self.finish();
     }
+}
+
+fn body_not_sent(mode: BodySendMode) -> Refusal {
+    let message = format!(
+        "Several models are served here, and the picker cannot read `model` while the gateway's \
+         ext_proc request body mode is {}. Set that mode to FULL_DUPLEX_STREAMED.",
+        mode.as_str_name()
+    );
+    Refusal { status: 400, code: "missing_model", message }
 }
 
 fn no_replica() -> Refusal {

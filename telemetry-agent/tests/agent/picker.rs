@@ -284,6 +284,21 @@ async fn a_long_request_id_comes_back_whole() {
 }
 
 #[tokio::test]
+async fn a_body_mode_that_hides_the_model_is_named_in_the_refusal() {
+    let (first, second) = (vllm(), vllm());
+    let agent = two_pools(&first, &second).await;
+    for (mode, name) in [(BodySendMode::Buffered, "BUFFERED"), (BodySendMode::None, "NONE")] {
+        let mut call = Call::open(&agent).await.unwrap();
+        call.mode = mode;
+        call.head("POST", "/v1/chat/completions", &[]);
+        let refused = call.routed().await.unwrap_err();
+        let message = refused.body["error"]["message"].as_str().unwrap();
+        assert_eq!(refused.status, 400);
+        assert!(message.contains(name) && message.contains("FULL_DUPLEX_STREAMED"), "{message}");
+    }
+}
+
+#[tokio::test]
 async fn health_checks_know_the_protocols_services() {
     let only = vllm();
     let agent = picker(&pool(&[&only]), 0).await;
