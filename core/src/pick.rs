@@ -143,7 +143,14 @@ impl Router {
         let name = query.model.or(facts.model.as_deref());
         let mut decision =
             Decision { shadow: settings.shadow, weights: settings.weights, ..Decision::default() };
-        let Some((pool, naming)) = self.pools.resolve(name) else {
+        let home = |key| self.index.home(Key::pin(key), &self.replicas);
+        let response_home = facts.previous_response.and_then(|id| home(mix(RESPONSE_SCOPE, id)));
+        // A request to fetch or cancel a stored response names no model.
+        let home_pool = response_home
+            .filter(|_| name.is_none())
+            .and_then(|slot| self.pools.holding(self.replicas.get(slot)?.id))
+            .map(|pool| (pool, Naming::Unnamed));
+        let Some((pool, naming)) = home_pool.or_else(|| self.pools.resolve(name)) else {
             let (reason, refusal) = match name {
                 _ if self.pools.is_empty() => (Reason::NoBackendCandidates, Refusal::no_pools()),
                 Some(name) => (Reason::UnknownModel, Refusal::unknown_model(name)),
@@ -187,7 +194,6 @@ impl Router {
         let adapter_key = adapter.map(|_| Key::mark(scope));
         placement.keys.extend(adapter_key.map(|key| key.0));
 
-        let home = |key| self.index.home(Key::pin(key), &self.replicas);
         let needs = Needs {
             api: query.api,
             // The body reaches the replica unchanged, so its name is the one that must be served.
@@ -196,7 +202,7 @@ impl Router {
                 .filter(|name| pool.serves_name(*name)),
             tokens: (!facts.marks.is_empty() && !facts.batch).then_some(decision.prompt_tokens),
             subset: query.subset,
-            response_home: facts.previous_response.and_then(|id| home(mix(RESPONSE_SCOPE, id))),
+            response_home,
         };
         let mut eligible = Eligible::among(self, pool, &needs, now);
         let scorer = Scorer {

@@ -153,6 +153,11 @@ impl Pools {
         pool.members.iter().all(takes_all)
     }
 
+    /// The first pool that `replica` is a member of.
+    pub(crate) fn holding(&self, replica: ReplicaId) -> Option<&Arc<PoolView>> {
+        self.views.iter().find(|view| view.positions.contains_key(&replica))
+    }
+
     pub(crate) fn resolve(&self, name: Option<&str>) -> Option<(&Arc<PoolView>, Naming)> {
         if let Some((at, naming)) = name.and_then(|name| self.names.get(name)) {
             return Some((self.views.get(*at)?, *naming));

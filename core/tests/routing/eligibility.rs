@@ -4,7 +4,7 @@ use serde_json::json;
 use warmroute_core::decision::{Exclusion, Reason};
 use warmroute_core::fleet::{Replica, Role};
 use warmroute_core::observation::{Health, Signals};
-use warmroute_core::request::{Api, Usage, id_hash};
+use warmroute_core::request::{Api, RequestFacts, Usage, id_hash};
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
@@ -101,6 +101,31 @@ fn a_continued_response_returns_to_its_replica_even_when_ejected_and_stale() {
     let pick = bench.pick(&next);
     assert_eq!(pick.destinations().as_slice(), [endpoint(2)]);
     assert_eq!(pick.decision.reason, Reason::SessionAffinity);
+}
+
+#[test]
+fn a_stored_response_tells_the_pool_of_a_request_that_names_no_model() {
+    let mut bench = Bench::new(2);
+    bench.edit(|fleet| fleet.pools.push(pool("other", 2..4)));
+    bench.observe((2..4).map(idle));
+    let flight = bench.start_on(3, &chat_with("other", &["hello"]));
+    flight.stored(&mut bench.router, id_hash(b"resp_1"), bench.now, &mut bench.changes);
+    bench.finish(flight, Usage::default());
+    let about = |response: &str| RequestFacts {
+        previous_response: Some(id_hash(response.as_bytes())),
+        ..RequestFacts::default()
+    };
+
+    assert_eq!(bench.pick(&about("resp_2")).refusal.unwrap().code, "missing_model");
+    let named = RequestFacts { model: Some("m".to_owned()), ..about("resp_1") };
+    assert_eq!(bench.picks(&named), [0, 1]);
+    for catch_all in [false, true] {
+        bench.edit(|fleet| fleet.pools[0].catch_all = catch_all);
+        let pick = bench.pick(&about("resp_1"));
+        assert_eq!(pick.destinations().as_slice(), [endpoint(3)]);
+        assert_eq!(pick.decision.model, "other");
+        assert_eq!(pick.decision.reason, Reason::SessionAffinity);
+    }
 }
 
 #[test]

@@ -220,7 +220,11 @@ impl Exchange {
             return pick;
         }
         // If the prompt is too long or the API unknown, a replica's own error says so best.
-        let bare = RequestFacts { model: facts.model.clone(), ..RequestFacts::default() };
+        let bare = RequestFacts {
+            model: facts.model.clone(),
+            previous_response: facts.previous_response,
+            ..RequestFacts::default()
+        };
         let mut any = router.pick(&Query { facts: &bare, api: None, ..query }, now);
         any.decision.reason = pick.decision.reason;
         any.decision.excluded = pick.decision.excluded;

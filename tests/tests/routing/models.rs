@@ -38,6 +38,35 @@ async fn each_model_is_listed_and_reaches_only_its_own_replicas() {
 }
 
 #[tokio::test]
+async fn a_stored_response_is_reached_by_its_id_alone_among_several_models() {
+    let names = ["big", "big", "small", "small"];
+    let fleet = names.map(|name| quick(Kind::Vllm, |spec| spec.model = name.to_owned()));
+    let gateway = Gateway::up(config(&fleet)).await;
+
+    for name in names {
+        let body = json!({"model": name, "input": new_text(1_000)});
+        let made = gateway.ok(Request::json("/v1/responses", body)).await;
+        let home = fleet.iter().find(|replica| made.is_from(replica)).unwrap();
+        let stored = format!("/v1/responses/{}", made.json()["id"].as_str().unwrap());
+        let (items, cancel) = (format!("{stored}/input_items"), format!("{stored}/cancel"));
+
+        // The simulated engine lacks these routes, so what counts is where they arrive.
+        for (path, reply) in [
+            (&stored, gateway.get(&stored).await),
+            (&items, gateway.get(&items).await),
+            (&cancel, gateway.send(Request::raw(&cancel, "")).await),
+        ] {
+            assert_eq!(reply.reason(), "session_affinity", "{path}: {reply:?}");
+            assert_eq!(reply.header("x-warmroute-model"), name);
+            assert_eq!(home.hits(path), 1, "{path}");
+        }
+    }
+
+    let unknown = gateway.get("/v1/responses/resp_unknown").await;
+    assert_eq!((unknown.status, unknown.reason()), (400, "unknown_model"));
+}
+
+#[tokio::test]
 async fn with_one_model_an_unknown_name_is_the_replicas_to_refuse() {
     let [a] = replicas();
     let gateway = Gateway::up(config([&a])).await;
