@@ -196,6 +196,28 @@ async fn a_late_start_and_a_gap_are_mended_by_replay() {
 
 #[tokio::test]
 #[ignore = "needs pyzmq: make test-probe"]
+async fn a_replay_that_breaks_off_is_asked_for_the_rest() {
+    let mut publisher = Publisher::start(json!({"replay_limit": 3})).await;
+    for block in 0..4 {
+        publisher.publish(stored(1, block..block + 1, "GPU")).await;
+    }
+    let subscriber = Subscriber::join(&mut publisher, true, &[]).await;
+    subscriber.reaches(None, 1, Some((4, 4, true))).await;
+}
+
+#[tokio::test]
+#[ignore = "needs pyzmq: make test-probe"]
+async fn a_replay_that_never_ends_lowers_trust() {
+    let mut publisher = Publisher::start(json!({"replay_limit": 1})).await;
+    publisher.publish(stored(1, 0..4, "GPU")).await;
+    let subscriber = Subscriber::join(&mut publisher, true, &[]).await;
+    publisher.publish(stored(2, 0..2, "GPU")).await;
+    subscriber.reaches(None, 2, Some((2, 2, false))).await;
+    assert_eq!(subscriber.blocks(None, 1), Some((0, 0, false)));
+}
+
+#[tokio::test]
+#[ignore = "needs pyzmq: make test-probe"]
 async fn a_lost_last_batch_is_found_on_a_quiet_stream() {
     let mut publisher = Publisher::start(json!({})).await;
     let subscriber = Subscriber::join(&mut publisher, true, &[]).await;

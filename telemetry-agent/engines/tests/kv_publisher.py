@@ -1,6 +1,7 @@
 """A KV-event publisher on libzmq, in the wire format of vLLM, SGLang and ATOM.
 
 Usage: kv_publisher.py '{"port": 0, "replay_port": 0, "maps": false, "numbered": true}'
+A `replay_limit` cuts each replay off after that many messages, as a full queue does.
 
 It prints its ports, then takes one JSON command a line and answers each with a line:
   {"await_subscriber": true}
@@ -41,14 +42,13 @@ def bind(socket, port):
     return int(socket.last_endpoint.rsplit(b":", 1)[1])
 
 
-def serve_replay(socket, buffer, with_topic):
+def serve_replay(socket, buffer, with_topic, limit):
     while True:
         client, _, start = socket.recv_multipart()
         head = [client, b"", TOPIC] if with_topic else [client, b""]
-        for number, payload in list(buffer):
-            if number >= start:
-                socket.send_multipart([*head, number, payload])
-        socket.send_multipart([*head, END_OF_REPLAY, b""])
+        batches = [batch for batch in list(buffer) if batch[0] >= start]
+        for batch in [*batches, (END_OF_REPLAY, b"")][:limit]:
+            socket.send_multipart([*head, *batch])
 
 
 def main():
@@ -59,7 +59,8 @@ def main():
     live.setsockopt(zmq.XPUB_VERBOSE, 1)
     ports = [bind(live, options.get("port")), bind(replay, options.get("replay_port"))]
     maps, buffer, count = options.get("maps", False), [], 0
-    threading.Thread(target=serve_replay, args=(replay, buffer, maps), daemon=True).start()
+    limit = options.get("replay_limit")
+    threading.Thread(target=serve_replay, args=(replay, buffer, maps, limit), daemon=True).start()
     print(json.dumps(ports), flush=True)
 
     for line in sys.stdin:

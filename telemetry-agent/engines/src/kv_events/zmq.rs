@@ -19,6 +19,8 @@ const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 const QUIET: Duration = Duration::from_secs(5);
 /// A replay socket drops batches when its queue is full, and is then asked again for the rest.
 const REPLAY_ROUNDS: usize = 32;
+/// A replay comes in one burst, so a pause this long means that its tail was dropped.
+const REPLAY_PAUSE: Duration = Duration::from_secs(1);
 const END_OF_REPLAY: u64 = u64::MAX;
 
 #[derive(Debug, thiserror::Error)]
@@ -115,8 +117,11 @@ impl Follower<'_> {
                         return Fault::Behind;
                     }
                     let before = self.sequence.last();
-                    self.replay().await;
+                    let caught_up = self.replay().await.is_some();
                     behind = before != self.sequence.last();
+                    if behind && !caught_up {
+                        return Fault::Behind;
+                    }
                 }
             }
             tokio::task::yield_now().await;
@@ -125,18 +130,27 @@ impl Follower<'_> {
 
     /// Works out what happened while we were not connected.
     async fn resume(&mut self) {
+        if self.catch_up().await {
+            self.index.confirm(self.publisher.rank);
+        } else if self.sequence.last().is_some() {
+            self.index.lose_track(self.ranks);
+        } else {
+            // The first batch's number will tell whether any came before it.
+            self.index.clear(self.ranks);
+        }
+    }
+
+    /// Tells whether a replay reached its end.
+    async fn catch_up(&mut self) -> bool {
         let had_history = self.sequence.last().is_some();
         match self.replay().await {
             // A publisher that had sent anything would still have its last batch.
             Some(0) if had_history => {
                 self.restart();
-                self.replay().await;
+                self.replay().await.is_some()
             }
-            Some(_) => {}
-            None if had_history => return self.index.lose_track(self.ranks),
-            None => return self.index.clear(self.ranks),
+            batches => batches.is_some(),
         }
-        self.index.confirm(self.publisher.rank);
     }
 
     async fn receive(&mut self, message: ZmqMessage) {
@@ -216,13 +230,18 @@ impl Follower<'_> {
             let mut socket = DealerSocket::new();
             timeout(PATIENCE, socket.connect(address)).await??;
             // Asking for our last batch again shows whether it is still the same publisher.
-            let start = self.sequence.last().unwrap_or(0);
+            let last = self.sequence.last();
             let mut request = ZmqMessage::from(Bytes::new());
-            request.push_back(start.to_be_bytes().to_vec().into());
+            request.push_back(last.unwrap_or(0).to_be_bytes().to_vec().into());
             timeout(PATIENCE, socket.send(request)).await??;
 
             for position in 0_u64.. {
-                let frames = timeout(PATIENCE, socket.recv()).await??.into_vec();
+                let progressed = self.sequence.last() != last;
+                let patience = if progressed { REPLAY_PAUSE } else { PATIENCE };
+                let frames = match timeout(patience, socket.recv()).await {
+                    Err(_) if progressed => continue 'rounds,
+                    answer => answer??.into_vec(),
+                };
                 let (number, payload) = numbered(&frames).ok_or(Fault::BadReplay)?;
                 if number == END_OF_REPLAY {
                     return Ok(total);
