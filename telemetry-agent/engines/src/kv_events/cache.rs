@@ -53,7 +53,9 @@ pub(super) struct Cache {
     copies: HashMap<u64, [u32; 3]>,
     evicted: VecDeque<u64>,
     budget: Budget,
-    block_tokens: usize,
+    /// The largest blocks seen on the GPU and elsewhere. A prompt's last page may be shorter.
+    gpu_block_tokens: usize,
+    slower_block_tokens: usize,
     /// The one cache group that is followed: the first seen that keeps whole prompts.
     group: Option<u64>,
     /// Whether the engine may hold blocks that are not here.
@@ -69,7 +71,8 @@ impl Cache {
             copies: HashMap::new(),
             evicted: VecDeque::new(),
             budget,
-            block_tokens: 0,
+            gpu_block_tokens: 0,
+            slower_block_tokens: 0,
             group: None,
             incomplete: false,
             hybrid: false,
@@ -108,7 +111,7 @@ impl Cache {
         // An engine always computes the last token, to get the next one's logits.
         let reusable = &prompt[..prompt.len().saturating_sub(1)];
         let (mut key, mut slowest) = (0, 0);
-        for block in reusable.chunks_exact(self.block_tokens.max(1)) {
+        for block in reusable.chunks_exact(self.block_tokens().max(1)) {
             key = chain(key, block);
             let copies = self.copies.get(&key);
             let Some(fastest) = copies.and_then(|copies| copies.iter().position(|&n| n > 0)) else {
@@ -122,9 +125,29 @@ impl Cache {
             gpu_tokens,
             cpu_tokens,
             disk_tokens,
-            block_tokens: Some(self.block_tokens as u32).filter(|&size| size > 0),
-            exact: !self.incomplete && !self.hybrid,
+            block_tokens: Some(self.block_tokens() as u32).filter(|&size| size > 0),
+            exact: !self.incomplete
+                && !self.hybrid
+                && self.slower_block_tokens <= self.block_tokens(),
         }
+    }
+
+    /// The size that prompts are cut into: the GPU's, unless only slower tiers cache.
+    fn block_tokens(&self) -> usize {
+        if self.gpu_block_tokens > 0 { self.gpu_block_tokens } else { self.slower_block_tokens }
+    }
+
+    /// Notes a run's block size, and tells whether to keep the run. One that a slower tier has cut
+    /// differently matches no prompt, and its ids could displace the GPU's.
+    fn measure(&mut self, stored: &Stored) -> bool {
+        let longest = stored.blocks.iter().map(|block| block.tokens.len()).max().unwrap_or(0);
+        if stored.blocks.iter().any(|block| block.tier == Some(Tier::Gpu)) {
+            self.gpu_block_tokens = self.gpu_block_tokens.max(longest);
+            return true;
+        }
+        let size = longest.max(stored.block_tokens);
+        self.slower_block_tokens = self.slower_block_tokens.max(size);
+        size == 0 || size == self.block_tokens()
     }
 
     fn store(&mut self, stored: Stored) {
@@ -132,10 +155,11 @@ impl Cache {
             self.hybrid = true;
             return;
         }
+        if !self.measure(&stored) {
+            return;
+        }
         let mut parent_key = stored.parent.map_or(Some(0), |parent| self.key_of(parent));
         for block in &stored.blocks {
-            // The last page of a prompt may be short.
-            self.block_tokens = self.block_tokens.max(block.tokens.len());
             let described = parent_key.filter(|_| !block.tokens.is_empty());
             let key = described.map(|parent| key_under(parent, block)).or(self.key_of(block.id));
             match key {
@@ -242,7 +266,8 @@ mod tests {
             tier,
             private: false,
         };
-        Stored { parent, blocks: blocks.iter().map(block).collect(), group: 0, windowed: false }
+        let blocks = blocks.iter().map(block).collect();
+        Stored { parent, blocks, block_tokens: 0, group: 0, windowed: false }
     }
 
     fn whole_prompt() -> Stored {
@@ -293,6 +318,34 @@ mod tests {
         cache.apply(removed(12, GPU));
         cache.store(run(None, &[(12, &[])], CPU));
         assert_eq!(tiers(&cache, &PROMPT), [4, 6, 6]);
+        assert!(cache.reuse(&PROMPT).exact);
+    }
+
+    #[test]
+    fn larger_blocks_in_a_slower_tier_are_no_hits_and_hide_none_on_the_gpu() {
+        // Each has the id of the GPU block that it ends with.
+        let described = || run(None, &[(11, &[1, 2, 3, 4])], CPU);
+        let declared = Stored { block_tokens: 4, ..run(None, &[(11, &[])], CPU) };
+        for runs in [
+            [whole_prompt(), described()],
+            [described(), whole_prompt()],
+            [whole_prompt(), declared],
+        ] {
+            let mut cache = Cache::new(Budget::new(9));
+            runs.into_iter().for_each(|stored| cache.store(stored));
+            let reuse = cache.reuse(&PROMPT);
+            assert_eq!((reuse.gpu_tokens, reuse.block_tokens, reuse.exact), (6, Some(2), false));
+            cache.apply(removed(11, GPU));
+            assert_eq!(tiers(&cache, &PROMPT), [2; 3]);
+        }
+    }
+
+    #[test]
+    fn a_slower_tier_alone_sets_the_size_and_short_pages_do_not() {
+        let mut cache = Cache::new(Budget::new(9));
+        cache.store(run(None, &[(20, &[1, 2, 3, 4])], CPU));
+        cache.store(run(Some(20), &[(21, &[5])], CPU));
+        assert_eq!(tiers(&cache, &PROMPT), [0, 4, 4]);
         assert!(cache.reuse(&PROMPT).exact);
     }
 

@@ -28,6 +28,8 @@ pub(super) enum Event {
 pub(super) struct Stored {
     pub(super) parent: Option<u64>,
     pub(super) blocks: Vec<Block>,
+    /// The block size that the event declares, or 0.
+    pub(super) block_tokens: usize,
     /// The cache group. Models with several kinds of attention have more than one.
     pub(super) group: u64,
     /// Whether the group keeps only the end of a prompt, as sliding-window attention does.

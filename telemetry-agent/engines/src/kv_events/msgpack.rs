@@ -77,7 +77,8 @@ fn stored(fields: &Fields) -> Option<Stored> {
     };
     let tokens = fields.get("token_ids").map_or(Some(&[][..]), list)?;
     let tokens: Vec<u32> = tokens.iter().map(token).collect::<Option<_>>()?;
-    let size = fields.get("block_size").and_then(number).unwrap_or(0).max(1) as usize;
+    let block_tokens = fields.get("block_size").and_then(number).unwrap_or(0) as usize;
+    let size = block_tokens.max(1);
     // Tokens that do not line up with the ids cannot be told apart, so the blocks go undescribed.
     let aligned = tokens.len().div_ceil(size) == ids.len();
     let mut pages = tokens.chunks(size).filter(|_| aligned);
@@ -95,7 +96,7 @@ fn stored(fields: &Fields) -> Option<Stored> {
 
     let kind = fields.get("kv_cache_spec_kind").and_then(text).unwrap_or_default();
     let windowed = ["sliding", "local", "mamba"].iter().any(|word| kind.contains(word));
-    Some(Stored { parent, blocks: blocks.collect(), group: fields.group(), windowed })
+    Some(Stored { parent, blocks: blocks.collect(), block_tokens, group: fields.group(), windowed })
 }
 
 struct Fields<'a> {
@@ -228,7 +229,13 @@ mod tests {
         let block = |id, tokens| Block { id, tokens, tier: Some(Tier::Cpu), private: false };
         let blocks = vec![block(u64::MAX, vec![1, 2]), block(2, vec![3])];
         let expected = [
-            Event::Stored(Stored { parent: Some(7), blocks, group: 0, windowed: false }),
+            Event::Stored(Stored {
+                parent: Some(7),
+                blocks,
+                block_tokens: 2,
+                group: 0,
+                windowed: false,
+            }),
             Event::Removed { ids: vec![2], tier: Some(Tier::Gpu), group: 0 },
             Event::Cleared,
         ];

@@ -157,7 +157,7 @@ fn events(data: Data, group: u64) -> Vec<Event> {
         Data::Stored { parent_hash, blocks } => {
             let blocks = blocks.into_iter().map(block).collect();
             let parent = parent_hash.map(u64::from);
-            vec![Event::Stored(Stored { parent, blocks, group, windowed: false })]
+            vec![Event::Stored(Stored { parent, blocks, block_tokens: 0, group, windowed: false })]
         }
         // A removal names no level: the block has left them all.
         Data::Removed { block_hashes } => {
