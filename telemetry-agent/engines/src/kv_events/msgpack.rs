@@ -150,6 +150,11 @@ fn block_id(value: &Value) -> Option<u64> {
 
 /// Media placeholders can fall outside the vocabulary. They become an id that no text has.
 fn token(value: &Value) -> Option<u32> {
+    // With EAGLE, SGLang pairs each token with the next.
+    let value = match value {
+        Value::Array(pair) if pair.len() == 2 => &pair[0],
+        single => single,
+    };
     matches!(value, Value::Integer(_)).then(|| number(value).unwrap_or(u32::MAX))
 }
 
@@ -268,6 +273,12 @@ mod tests {
         assert_eq!(private("lora_id", json!(3)), [true, true]);
         assert_eq!(private("extra_keys", json!([null, [["image", 0]]])), [false, true]);
         assert_eq!(private("extra_keys", json!([null, []])), [false, false]);
+    }
+
+    #[test]
+    fn eagle_pairs_stand_for_their_first_tokens() {
+        let stored = |tokens: Json| only_stored(json!(["BlockStored", [1], null, tokens, 2]));
+        assert_eq!(stored(json!([[1, 2], [2, 3]])), stored(json!([1, 2])));
     }
 
     #[test]
