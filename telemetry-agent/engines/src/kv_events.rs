@@ -39,7 +39,7 @@ pub struct Reuse {
 pub struct Origin<'a> {
     /// Its address, where the config names no other.
     pub ip: IpAddr,
-    /// The ranks that publish on a port of their own, lowest first; empty for one publisher.
+    /// The ranks that publish, each on the configured port plus its number; empty for one publisher.
     pub ranks: &'a [u32],
     /// Its scraper's client.
     pub client: &'a Client,
@@ -79,7 +79,7 @@ impl KvIndex {
         };
         let ranks = if origin.ranks.is_empty() { &[0] } else { origin.ranks };
         let publishers = ranks.iter().take(MAX_RANKS).filter_map(|&rank| {
-            let offset = u16::try_from(rank.checked_sub(ranks[0])?).ok()?;
+            let offset = u16::try_from(rank).ok()?;
             let address = |first_port: u16| {
                 let port = first_port.checked_add(offset)?;
                 Some(match host.as_ref().map(|host| (host, host.parse())) {

@@ -84,10 +84,12 @@ impl Subscriber {
             log.lock().unwrap().push(rank)
         }));
         let numbered = publisher.options["numbered"] != false;
+        // The publisher is the first rank's, and the config names rank 0's ports.
+        let offset = ranks.first().map_or(0, |&rank| rank as u16);
         let source = KvEvents::Zmq {
             host: None,
-            port: publisher.port("port"),
-            replay_port: replay.then(|| publisher.port("replay_port")),
+            port: publisher.port("port") - offset,
+            replay_port: replay.then(|| publisher.port("replay_port") - offset),
             topic: if numbered { "kv" } else { "" }.to_owned(),
         };
         // The client is only for events over HTTP, so nothing is sent to this address.
@@ -310,6 +312,15 @@ async fn each_rank_has_the_next_port_and_a_cache_of_its_own() {
     subscriber.reaches(Some(1), 1, Some((0, 0, true))).await;
     assert_eq!(subscriber.blocks(Some(0), 1), Some((4, 4, true)));
     assert_eq!(subscriber.clearings(), [1]);
+}
+
+#[tokio::test]
+#[ignore = "needs pyzmq: make test-probe"]
+async fn a_rank_adds_its_own_number_to_the_ports_where_lower_ranks_are_elsewhere() {
+    let mut publisher = Publisher::start(json!({})).await;
+    publisher.publish(stored(1, 0..4, "GPU")).await;
+    let subscriber = Subscriber::join(&mut publisher, true, &[2]).await;
+    subscriber.reaches(Some(2), 1, Some((4, 4, true))).await;
 }
 
 #[tokio::test]
