@@ -1,6 +1,7 @@
 //! An exact index of one replica's KV cache, kept from the events that its engine publishes.
 
 mod cache;
+mod doubt;
 mod event;
 mod msgpack;
 mod sequence;
@@ -16,6 +17,7 @@ use warmroute_config::KvEvents;
 
 pub use cache::Budget;
 use cache::Cache;
+pub use doubt::Doubt;
 use event::{Event, Tier};
 
 const MAX_RANKS: usize = 1024;
@@ -52,12 +54,15 @@ pub struct KvIndex {
     ranks: Mutex<BTreeMap<u32, Rank>>,
     budget: Budget,
     on_cleared: Box<dyn Fn(u32) + Send + Sync>,
+    on_doubt: Box<dyn Fn(u32, Doubt) + Send + Sync>,
 }
 
 struct Rank {
     cache: Cache,
     /// Whether its events are arriving, so that the cache is up to date.
     live: bool,
+    /// Whether its present loss of exactness has been reported.
+    reported: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -69,7 +74,17 @@ enum Ranks {
 impl KvIndex {
     /// An empty index. `on_cleared` gets each rank that clears its cache or restarts.
     pub fn new(budget: Budget, on_cleared: impl Fn(u32) + Send + Sync + 'static) -> Self {
-        Self { ranks: Mutex::default(), budget, on_cleared: Box::new(on_cleared) }
+        Self {
+            ranks: Mutex::default(),
+            budget,
+            on_cleared: Box::new(on_cleared),
+            on_doubt: Box::new(|_, _| {}),
+        }
+    }
+
+    /// Calls `report` once each time that a rank stops being exact. It must not use the index.
+    pub fn on_doubt(self, report: impl Fn(u32, Doubt) + Send + Sync + 'static) -> Self {
+        Self { on_doubt: Box::new(report), ..self }
     }
 
     /// Keeps the index up to date, reconnecting as needed. It runs until it is dropped.
@@ -138,25 +153,65 @@ impl KvIndex {
         self.update(ranks, |rank| rank.cache.apply(Event::Cleared));
     }
 
-    fn lose_track(&self, ranks: Ranks) {
-        self.update(ranks, |rank| rank.cache.lose_track());
+    fn lose_track(&self, ranks: Ranks, why: Doubt) {
+        self.update(ranks, |rank| rank.cache.lose_track(why));
     }
 
     fn update(&self, which: Ranks, mut change: impl FnMut(&mut Rank)) {
         let mut ranks = self.lock();
-        match which {
-            Ranks::All => ranks.values_mut().for_each(change),
-            Ranks::One(rank) if ranks.len() >= MAX_RANKS && !ranks.contains_key(&rank) => {}
-            Ranks::One(rank) => {
-                change(ranks.entry(rank).or_insert_with(|| Rank {
-                    cache: Cache::new(self.budget.clone()),
-                    live: false,
-                }))
+        let numbers = match which {
+            Ranks::All => 0..=u32::MAX,
+            Ranks::One(number) => {
+                if ranks.len() < MAX_RANKS {
+                    ranks.entry(number).or_insert_with(|| Rank {
+                        cache: Cache::new(self.budget.clone()),
+                        live: false,
+                        reported: false,
+                    });
+                }
+                number..=number
+            }
+        };
+        for (&number, rank) in ranks.range_mut(numbers) {
+            change(rank);
+            match rank.cache.doubt() {
+                None => rank.reported = false,
+                // Until events arrive again, what looks like a loss may prove to be a restart.
+                Some(doubt) if rank.live && !rank.reported => {
+                    rank.reported = true;
+                    (self.on_doubt)(number, doubt);
+                }
+                Some(_) => {}
             }
         }
     }
 
     fn lock(&self) -> MutexGuard<'_, BTreeMap<u32, Rank>> {
         self.ranks.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+
+    #[test]
+    fn each_loss_of_exactness_is_reported_once_unless_a_restart_explains_it() {
+        let (sender, doubts) = mpsc::channel();
+        let index = KvIndex::new(Budget::new(9), |_| {})
+            .on_doubt(move |rank, doubt| sender.send((rank, doubt)).unwrap());
+        index.lose_track(Ranks::One(3), Doubt::Missed);
+        index.clear(Ranks::All);
+        index.confirm(3);
+        assert!(doubts.try_recv().is_err());
+
+        for doubt in [Doubt::Unreadable, Doubt::Missed] {
+            index.lose_track(Ranks::All, doubt);
+            index.lose_track(Ranks::All, doubt);
+            assert_eq!(Vec::from_iter(doubts.try_iter()), [(3, doubt)]);
+            index.clear(Ranks::All);
+        }
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 use warmroute_core::observation::Health;
-use warmroute_engines::kv_events::{Budget, KvIndex, Origin};
+use warmroute_engines::kv_events::{Budget, Doubt, KvIndex, Origin};
 
 use crate::lock;
 use crate::member::Member;
@@ -22,12 +22,14 @@ pub(super) struct Indexes {
     /// By endpoint. Each index lives as long as the task that follows its events.
     indexes: Mutex<HashMap<String, Weak<KvIndex>>>,
     budget: Budget,
+    /// False with the probe off, when there is no exact index to lose.
+    keep_blocks: bool,
 }
 
 impl Indexes {
     pub(super) fn new(keep_blocks: bool) -> Self {
         let budget = Budget::new(if keep_blocks { MAX_BLOCKS } else { 0 });
-        Self { indexes: Mutex::default(), budget }
+        Self { indexes: Mutex::default(), budget, keep_blocks }
     }
 
     pub(super) fn get(&self, endpoint: &str) -> Option<Arc<KvIndex>> {
@@ -59,7 +61,14 @@ impl Indexes {
             tracing::info!(replica = owner.endpoint, rank, "the KV cache was cleared");
             owner.cache_cleared(Some(rank));
         };
-        let index = Arc::new(KvIndex::new(self.budget.clone(), on_cleared));
+        let (replica, keep_blocks) = (member.endpoint.clone(), self.keep_blocks);
+        let on_doubt = move |rank: u32, doubt: Doubt| {
+            if keep_blocks {
+                let (cause, fix) = (doubt.cause(), doubt.fix());
+                tracing::warn!(replica, rank, fix, "the KV index is not exact: {cause}");
+            }
+        };
+        let index = Arc::new(KvIndex::new(self.budget.clone(), on_cleared).on_doubt(on_doubt));
         let mut indexes = lock(&self.indexes);
         indexes.retain(|_, index| index.strong_count() > 0);
         indexes.insert(member.endpoint.clone(), Arc::downgrade(&index));

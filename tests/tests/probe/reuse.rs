@@ -9,6 +9,7 @@ use crate::{Prober, conversation, count, predicted, simulated_tokenizer, up};
 
 const SOURCE: &str = "/candidate/cache/estimate_source";
 const GPU_TOKENS: &str = "/candidate/cache/gpu_prefix_tokens";
+const NOT_EXACT: &str = "the KV index is not exact";
 
 /// Prompts of 1,006 tokens: 62 whole blocks.
 const PROMPT_BYTES: usize = 4_000;
@@ -176,7 +177,7 @@ async fn blocks_under_a_salt_or_an_adapter_are_no_hit_for_a_plain_prompt() {
 #[tokio::test]
 async fn a_gap_without_replay_lowers_trust_and_invents_no_hit() {
     let replica = replica(publishing(Kind::Vllm, EventEncoding::Map));
-    let (_gateway, prober) = up(config_with_events([&replica], false)).await;
+    let (gateway, prober) = up(config_with_events([&replica], false)).await;
     until_exact(&prober, &replica).await;
     let (evicted, later) = (chat(&text(1, PROMPT_BYTES)), chat(&text(2, PROMPT_BYTES)));
     send_directly(&replica, &evicted).await;
@@ -188,6 +189,7 @@ async fn a_gap_without_replay_lowers_trust_and_invents_no_hit() {
     prober.until_field(&later, GPU_TOKENS, WHOLE_BLOCKS).await;
     let reply = prober.ask(&evicted).await;
     assert_eq!((reply.pointer(SOURCE), predicted(&reply)), (Some(&json!("mixed")), 0));
+    gateway.process.until_logged(&format!("{NOT_EXACT}: events were missed")).await;
 
     replica.kill();
     replica.restart().unwrap();
@@ -212,4 +214,5 @@ async fn a_cleared_cache_ends_the_filters_affinity_even_with_the_probe_off() {
         gateway.ok(request).await.reason() == "least_load"
     })
     .await;
+    assert!(!gateway.process.log().contains(NOT_EXACT));
 }

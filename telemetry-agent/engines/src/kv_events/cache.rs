@@ -10,8 +10,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use hashbrown::HashMap;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::Reuse;
 use super::event::{Block, Event, Stored, Tier};
+use super::{Doubt, Reuse};
 
 const MAX_BLOCKS: usize = 1 << 20;
 /// Evicted blocks keep their names for a while: a later event may still cite one as a parent, or
@@ -58,10 +58,8 @@ pub(super) struct Cache {
     slower_block_tokens: usize,
     /// The one cache group that is followed: the first seen that keeps whole prompts.
     group: Option<u64>,
-    /// Whether the engine may hold blocks that are not here.
-    incomplete: bool,
-    /// Whether a hit also depends on groups that are not followed.
-    hybrid: bool,
+    /// The first sign that these blocks are not the whole story.
+    doubt: Option<Doubt>,
 }
 
 impl Cache {
@@ -74,8 +72,7 @@ impl Cache {
             gpu_block_tokens: 0,
             slower_block_tokens: 0,
             group: None,
-            incomplete: false,
-            hybrid: false,
+            doubt: None,
         }
     }
 
@@ -101,9 +98,14 @@ impl Cache {
     }
 
     /// Events were lost, and any of them could have been an eviction.
-    pub(super) fn lose_track(&mut self) {
+    pub(super) fn lose_track(&mut self, why: Doubt) {
         self.apply(Event::Cleared);
-        self.incomplete = true;
+        self.doubt = Some(why);
+    }
+
+    /// `None` while it is exact.
+    pub(super) fn doubt(&self) -> Option<Doubt> {
+        self.doubt.or((self.slower_block_tokens > self.block_tokens()).then_some(Doubt::BlockSizes))
     }
 
     pub(super) fn reuse(&self, prompt: &[u32]) -> Reuse {
@@ -126,9 +128,7 @@ impl Cache {
             cpu_tokens,
             disk_tokens,
             block_tokens: Some(self.block_tokens() as u32).filter(|&size| size > 0),
-            exact: !self.incomplete
-                && !self.hybrid
-                && self.slower_block_tokens <= self.block_tokens(),
+            exact: self.doubt().is_none(),
         }
     }
 
@@ -152,7 +152,7 @@ impl Cache {
 
     fn store(&mut self, stored: Stored) {
         if stored.windowed || *self.group.get_or_insert(stored.group) != stored.group {
-            self.hybrid = true;
+            self.doubt = self.doubt.or(Some(Doubt::Hybrid));
             return;
         }
         if !self.measure(&stored) {
@@ -164,7 +164,8 @@ impl Cache {
             let key = described.map(|parent| key_under(parent, block)).or(self.key_of(block.id));
             match key {
                 Some(key) if self.name(block.id, key) => self.hold(block.id, block.tier, true),
-                _ => self.incomplete = true,
+                Some(_) => self.doubt = self.doubt.or(Some(Doubt::Full)),
+                None => self.doubt = self.doubt.or(Some(Doubt::Undescribed)),
             }
             parent_key = key;
         }
@@ -403,6 +404,7 @@ mod tests {
         let second = warm(&budget);
         assert_eq!(tiers(&second, &PROMPT), [2; 3]);
         assert!(first.reuse(&PROMPT).exact && !second.reuse(&PROMPT).exact);
+        assert_eq!(second.doubt(), Some(Doubt::Full));
         drop((first, second));
         assert_eq!(budget.0.load(Ordering::Relaxed), 4);
     }

@@ -9,7 +9,7 @@ use serde_json::Value;
 use tracing::{info, warn};
 
 use super::event::{Block, Event, Stored, Tier};
-use super::{KvIndex, MAX_RANKS, Ranks};
+use super::{Doubt, KvIndex, MAX_RANKS, Ranks};
 use crate::error::ScrapeError;
 use crate::http::Http;
 
@@ -142,7 +142,7 @@ fn apply(index: &KvIndex, last_ids: &mut BTreeMap<u32, u64>, record: Record) {
     }
     let due = last.filter(|_| !restarted).map_or(0, |last| last + 1);
     if id != due {
-        index.lose_track(Ranks::One(rank));
+        index.lose_track(Ranks::One(rank), Doubt::Missed);
     }
     index.apply(rank, events(record.data, record.window_size.unwrap_or(0)));
     // The first `created` may have waited in the engine's buffer for days.

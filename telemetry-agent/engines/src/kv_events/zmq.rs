@@ -5,13 +5,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::StreamExt;
 use tokio::time::{sleep, timeout};
-use tracing::{debug, info, warn};
+use tracing::{info, warn};
 use zeromq::{
     DealerSocket, Socket, SocketEvent, SocketRecv, SocketSend, SubSocket, ZmqError, ZmqMessage,
 };
 
 use super::sequence::{Sequence, Step};
-use super::{KvIndex, Ranks, msgpack};
+use super::{Doubt, KvIndex, Ranks, msgpack};
 
 const PATIENCE: Duration = Duration::from_secs(5);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
@@ -133,7 +133,7 @@ impl Follower<'_> {
         if self.catch_up().await {
             self.index.confirm(self.publisher.rank);
         } else if self.sequence.last().is_some() {
-            self.index.lose_track(self.ranks);
+            self.index.lose_track(self.ranks, Doubt::Missed);
         } else {
             // The first batch's number will tell whether any came before it.
             self.index.clear(self.ranks);
@@ -175,7 +175,7 @@ impl Follower<'_> {
                     self.accept(number, payload);
                     self.index.confirm(self.publisher.rank);
                 }
-                None => self.index.lose_track(self.ranks),
+                None => self.index.lose_track(self.ranks, Doubt::Unreadable),
             },
         }
     }
@@ -185,7 +185,7 @@ impl Follower<'_> {
         match self.sequence.judge(number, payload) {
             Step::Next => {}
             Step::Repeat => return,
-            Step::Gap | Step::Restart => self.index.lose_track(self.ranks),
+            Step::Gap | Step::Restart => self.index.lose_track(self.ranks, Doubt::Missed),
         }
         self.sequence.advance(number, payload);
         self.apply(payload);
@@ -194,8 +194,7 @@ impl Follower<'_> {
     /// Gives the rank that the batch was for.
     fn apply(&self, payload: &[u8]) -> u32 {
         let Some(batch) = msgpack::decode(payload) else {
-            debug!(publisher = self.publisher.address, "a batch of KV events was not understood");
-            self.index.lose_track(self.ranks);
+            self.index.lose_track(self.ranks, Doubt::Unreadable);
             return self.publisher.rank;
         };
         let rank = batch.rank.filter(|_| self.ranks == Ranks::All).unwrap_or(self.publisher.rank);
