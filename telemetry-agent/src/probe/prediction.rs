@@ -33,6 +33,7 @@ struct Choice {
     pool: String,
     prompt_tokens: u32,
     load: router::Load,
+    remote_prefill: bool,
 }
 
 /// A prompt's real tokens, and what made them.
@@ -65,6 +66,10 @@ pub(super) async fn predict(
     let encoded = encode(probe, slot, pool, &first, &question).await?;
     let size = encoded.as_ref().map(|encoded| encoded.ids.len() as u32);
     let choice = choose(state, &question, session, size)?;
+    // A reply describes one replica, and the decoder's cache and load would mislead.
+    if choice.remote_prefill {
+        return Err(Code::UnsupportedProbeRequest.because("another replica would run the prefill"));
+    }
     let Choice { picked, prompt_tokens, load, .. } = &choice;
 
     // Events do not reliably say which adapter a block belongs to.
@@ -151,6 +156,7 @@ fn choose(
         pool: pool.to_owned(),
         prompt_tokens: pick.decision.prompt_tokens,
         load: router.load(ReplicaId::of(&picked.endpoint, picked.rank)),
+        remote_prefill: pick.decision.prefiller.is_some(),
     })
 }
 

@@ -112,6 +112,21 @@ async fn requests_that_cannot_be_judged_get_their_status_and_code() {
 }
 
 #[tokio::test]
+async fn a_chat_that_would_be_prefilled_remotely_cannot_be_judged() {
+    let [prefill, decode] = replicas();
+    let mut config = config([&prefill, &decode]);
+    let model = &mut config["providers"]["models"][0];
+    model["prefill_sidecar"] = true.into();
+    model["backend_refs"][0]["role"] = "prefill".into();
+    model["backend_refs"][1]["role"] = "decode".into();
+    let agent = Agent::start(config, &FLAGS).await;
+    let prober = Prober::of(&agent.process);
+    prober.until_outcome(&chat(&text(1, 8_000)), 422, "unsupported_probe_request").await;
+    let local = prober.ask(&chat("hi")).await;
+    assert_eq!(local["candidate"]["worker_id"], decode.addr().to_string());
+}
+
+#[tokio::test]
 async fn a_body_over_the_limit_is_refused_with_or_without_a_length() {
     let (_replica, agent, prober) = agent(&FLAGS).await;
     let of_size = |bytes: usize| chat(&"x".repeat(bytes - chat("").body().len()));
