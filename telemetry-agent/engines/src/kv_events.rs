@@ -13,6 +13,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use reqwest::Client;
+use tokio::sync::watch;
+use tokio::time::Instant;
 use warmroute_config::KvEvents;
 
 pub use cache::Budget;
@@ -55,6 +57,8 @@ pub struct KvIndex {
     budget: Budget,
     on_cleared: Box<dyn Fn(u32) + Send + Sync>,
     on_doubt: Box<dyn Fn(u32, Doubt) + Send + Sync>,
+    /// The last time that the engine was seen before its latest restart.
+    restarted_after: watch::Sender<Option<Instant>>,
 }
 
 struct Rank {
@@ -79,6 +83,7 @@ impl KvIndex {
             budget,
             on_cleared: Box::new(on_cleared),
             on_doubt: Box::new(|_, _| {}),
+            restarted_after: watch::Sender::default(),
         }
     }
 
@@ -123,6 +128,18 @@ impl KvIndex {
             block_tokens: a.block_tokens.or(b.block_tokens),
             exact: a.exact && b.exact,
         })
+    }
+
+    /// Gives up the connections made before `last_seen`, since the engine has restarted after it.
+    /// Later ones stay: without a replay, what they have brought could not be had again.
+    pub fn note_restart(&self, last_seen: Instant) {
+        self.restarted_after.send_replace(Some(last_seen));
+    }
+
+    /// Ends once a connection made at `connected` is known to be to an engine that is gone.
+    async fn orphaned(&self, connected: Instant) {
+        let mut restarts = self.restarted_after.subscribe();
+        let _ = restarts.wait_for(|last_seen| *last_seen > Some(connected)).await;
     }
 
     /// Applies a batch, and tells whether it emptied the GPU.

@@ -272,6 +272,42 @@ async fn a_restart_empties_the_index_and_is_announced() {
 
 #[tokio::test]
 #[ignore = "needs pyzmq: make test-probe"]
+async fn a_restart_that_closed_no_connection_is_found_on_a_quiet_stream() {
+    let mut publisher = Publisher::start(json!({})).await;
+    let subscriber = Subscriber::join(&mut publisher, true, &[]).await;
+    publisher.publish(stored(1, 0..4, "GPU")).await;
+    subscriber.reaches(None, 1, Some((4, 4, true))).await;
+
+    publisher.send(json!({"restart": true})).await;
+    publisher.await_subscriber().await;
+    subscriber.reaches(None, 1, Some((0, 0, true))).await;
+    assert_eq!(subscriber.clearings(), [0]);
+}
+
+#[tokio::test]
+#[ignore = "needs pyzmq: make test-probe"]
+async fn a_restart_seen_by_a_scrape_ends_only_the_connections_from_before_it() {
+    let mut publisher = Publisher::start(json!({})).await;
+    let before_joining = Instant::now();
+    let subscriber = Subscriber::join(&mut publisher, false, &[]).await;
+    publisher.publish(stored(1, 0..2, "GPU")).await;
+    subscriber.reaches(None, 1, Some((2, 2, true))).await;
+
+    subscriber.index.note_restart(before_joining);
+    publisher.publish(stored(1, 2..4, "GPU")).await;
+    subscriber.reaches(None, 1, Some((4, 4, true))).await;
+
+    subscriber.index.note_restart(Instant::now());
+    publisher.send(json!({"restart": true})).await;
+    publisher.await_subscriber().await;
+    assert_eq!(subscriber.blocks(None, 1), None);
+    publisher.publish(stored(2, 0..2, "GPU")).await;
+    subscriber.reaches(None, 2, Some((2, 2, true))).await;
+    assert_eq!(subscriber.blocks(None, 1), Some((0, 0, true)));
+}
+
+#[tokio::test]
+#[ignore = "needs pyzmq: make test-probe"]
 async fn a_restart_whose_numbers_happen_to_follow_on_keeps_no_old_block() {
     for replay in [false, true] {
         let mut publisher = Publisher::start(json!({})).await;

@@ -5,6 +5,7 @@ A `replay_limit` cuts each replay off after that many messages, as a full queue 
 
 It prints its ports, then takes one JSON command a line and answers each with a line:
   {"await_subscriber": true}
+  {"restart": true}, which starts the numbers and the replay buffer anew but closes nothing
   {"events": [...], "drop": false, "forget": false, "rank": null}
 `drop` keeps a batch from the live stream, and `forget` then empties the replay buffer.
 """
@@ -68,6 +69,9 @@ def main():
         if command.get("await_subscriber"):
             while not live.recv().startswith(b"\x01"):
                 pass
+        elif command.get("restart"):
+            buffer.clear()
+            count = 0
         else:
             events = [event if maps else as_array(event) for event in command["events"]]
             payload = msgpack.packb([time.time(), events, command.get("rank")])

@@ -1,6 +1,7 @@
 //! Keeps an exact index for each replica that publishes KV events.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use warmroute_core::observation::Health;
 use warmroute_engines::kv_events::{Budget, Doubt, KvIndex, Origin};
 
 use crate::lock;
-use crate::member::Member;
+use crate::member::{Member, Telemetry};
 
 /// Over all replicas.
 const MAX_BLOCKS: usize = 4 << 20;
@@ -45,21 +46,28 @@ impl Indexes {
                 continue;
             };
             let ranks = ranks_of(&member);
-            let index = self.open(&member);
+            let epoch = Arc::new(AtomicU64::new(member.telemetry().epoch));
+            let index = self.open(&member, epoch.clone());
             let (client, base_url) = (&http.client, &*http.base_url);
             let origin = Origin { ip: member.addr.ip(), ranks: &ranks, client, base_url };
             tokio::select! {
                 () = index.follow(source, origin) => return,
                 () = outdated(&member, &ranks) => {}
+                () = relay_restarts(&member, &index, &epoch) => {}
             }
         }
     }
 
-    fn open(&self, member: &Arc<Member>) -> Arc<KvIndex> {
+    fn open(&self, member: &Arc<Member>, known_epoch: Arc<AtomicU64>) -> Arc<KvIndex> {
         let owner = member.clone();
         let on_cleared = move |rank| {
             tracing::info!(replica = owner.endpoint, rank, "the KV cache was cleared");
+            let before = owner.telemetry().epoch;
             owner.cache_cleared(Some(rank));
+            // An epoch that the events began is no news to them.
+            if known_epoch.load(Ordering::Relaxed) == before {
+                known_epoch.store(owner.telemetry().epoch, Ordering::Relaxed);
+            }
         };
         let (replica, keep_blocks) = (member.endpoint.clone(), self.keep_blocks);
         let on_doubt = move |rank: u32, doubt: Doubt| {
@@ -78,6 +86,22 @@ impl Indexes {
 
 fn ranks_of(member: &Member) -> Vec<u32> {
     member.profile().targets().flatten().collect()
+}
+
+/// Tells the index of each restart that a scrape shows. It runs until it is dropped.
+async fn relay_restarts(member: &Member, index: &KvIndex, known_epoch: &AtomicU64) {
+    let mut last_seen = None;
+    loop {
+        let now = Instant::now();
+        let Telemetry { epoch, age, .. } = member.telemetry();
+        if known_epoch.swap(epoch, Ordering::Relaxed) != epoch
+            && let Some(last_seen) = last_seen
+        {
+            index.note_restart(last_seen);
+        }
+        last_seen = age.and_then(|age| now.checked_sub(age));
+        sleep(CHECK_PERIOD).await;
+    }
 }
 
 /// Ends when the connections have to be made anew.

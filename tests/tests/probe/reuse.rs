@@ -199,6 +199,33 @@ async fn a_gap_without_replay_lowers_trust_and_invents_no_hit() {
 }
 
 #[tokio::test]
+async fn a_restart_that_only_a_scrape_shows_empties_the_index() {
+    // The events come from another replica, so that their connection outlives the restart.
+    let [scraped, publisher] =
+        [(); 2].map(|()| replica(publishing(Kind::Vllm, EventEncoding::Map)));
+    let mut config = config([&scraped]);
+    config["providers"]["models"][0]["backend_refs"][0]["kv_events"] =
+        json!({"endpoint": format!("tcp://{}", publisher.kv_events_addr().unwrap())});
+    let (gateway, prober) = up(config).await;
+    until_exact(&prober, &publisher).await;
+    let request = chat(&text(1, PROMPT_BYTES));
+    send_directly(&publisher, &request).await;
+    prober.until_field(&request, GPU_TOKENS, WHOLE_BLOCKS).await;
+
+    // A connection newer than the last scrape is kept, so try until one has come after it.
+    until("the connection is given up", async || {
+        scraped.kill();
+        prober.until_outcome(&request, 503, "no_ready_workers").await;
+        scraped.restart().unwrap();
+        prober.until_outcome(&request, 200, "").await;
+        gateway.process.log().contains("restarted without closing the connection")
+    })
+    .await;
+    let reply = prober.until_field(&request, "/prompt_tokens_source", "engine").await;
+    assert_eq!(predicted(&reply), 0);
+}
+
+#[tokio::test]
 async fn a_cleared_cache_ends_the_filters_affinity_even_with_the_probe_off() {
     let fleet = [(); 2].map(|()| replica(publishing(Kind::Vllm, EventEncoding::Map)));
     let gateway = Gateway::up(config_with_events(&fleet, true)).await;

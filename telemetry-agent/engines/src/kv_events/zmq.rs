@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::StreamExt;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 use zeromq::{
     DealerSocket, Socket, SocketEvent, SocketRecv, SocketSend, SubSocket, ZmqError, ZmqMessage,
@@ -33,6 +33,8 @@ enum Fault {
     Closed,
     #[error("the publisher has batches that the connection did not bring")]
     Behind,
+    #[error("the engine restarted without closing the connection")]
+    Orphaned,
     #[error("the replay was malformed or kept breaking off")]
     BadReplay,
 }
@@ -52,6 +54,7 @@ pub(super) async fn follow(index: &KvIndex, publisher: Publisher) {
         ranks,
         sequence: Sequence::default(),
         joined: false,
+        restarts: 0,
         replay_failed: false,
     };
     let mut reported = false;
@@ -61,7 +64,11 @@ pub(super) async fn follow(index: &KvIndex, publisher: Publisher) {
             Ok(socket) => {
                 info!(publisher = follower.publisher.address, "following KV events");
                 reported = false;
-                follower.listen(socket).await
+                tokio::select! {
+                    biased;
+                    () = index.orphaned(Instant::now()) => Fault::Orphaned,
+                    fault = follower.listen(socket) => fault,
+                }
             }
             Err(fault) => fault,
         };
@@ -82,6 +89,7 @@ struct Follower<'a> {
     sequence: Sequence,
     /// False while reading history from before our time, whose clearings are no news.
     joined: bool,
+    restarts: u64,
     replay_failed: bool,
 }
 
@@ -116,8 +124,11 @@ impl Follower<'_> {
                     if behind {
                         return Fault::Behind;
                     }
-                    let before = self.sequence.last();
-                    let caught_up = self.replay().await.is_some();
+                    let (before, restarts) = (self.sequence.last(), self.restarts);
+                    let caught_up = self.catch_up().await;
+                    if self.restarts != restarts {
+                        return Fault::Orphaned;
+                    }
                     behind = before != self.sequence.last();
                     if behind && !caught_up {
                         return Fault::Behind;
@@ -205,6 +216,7 @@ impl Follower<'_> {
     }
 
     fn restart(&mut self) {
+        self.restarts += 1;
         self.sequence = Sequence::default();
         self.index.clear(self.ranks);
         self.index.announce_clearing(self.publisher.rank);
