@@ -1,6 +1,7 @@
 //! An exact index of one replica's KV cache, kept from the events that its engine publishes.
 
 mod cache;
+mod doubt;
 mod event;
 mod msgpack;
 mod sequence;
@@ -12,10 +13,13 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use reqwest::Client;
+use tokio::sync::watch;
+use tokio::time::Instant;
 use warmroute_config::KvEvents;
 
 pub use cache::Budget;
 use cache::Cache;
+pub use doubt::Doubt;
 use event::{Event, Tier};
 
 const MAX_RANKS: usize = 1024;
@@ -39,7 +43,7 @@ pub struct Reuse {
 pub struct Origin<'a> {
     /// Its address, where the config names no other.
     pub ip: IpAddr,
-    /// The ranks that publish on a port of their own, lowest first; empty for one publisher.
+    /// The ranks that publish, each on the configured port plus its number; empty for one publisher.
     pub ranks: &'a [u32],
     /// Its scraper's client.
     pub client: &'a Client,
@@ -52,12 +56,17 @@ pub struct KvIndex {
     ranks: Mutex<BTreeMap<u32, Rank>>,
     budget: Budget,
     on_cleared: Box<dyn Fn(u32) + Send + Sync>,
+    on_doubt: Box<dyn Fn(u32, Doubt) + Send + Sync>,
+    /// The last time that the engine was seen before its latest restart.
+    restarted_after: watch::Sender<Option<Instant>>,
 }
 
 struct Rank {
     cache: Cache,
     /// Whether its events are arriving, so that the cache is up to date.
     live: bool,
+    /// Whether its present loss of exactness has been reported.
+    reported: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -69,7 +78,18 @@ enum Ranks {
 impl KvIndex {
     /// An empty index. `on_cleared` gets each rank that clears its cache or restarts.
     pub fn new(budget: Budget, on_cleared: impl Fn(u32) + Send + Sync + 'static) -> Self {
-        Self { ranks: Mutex::default(), budget, on_cleared: Box::new(on_cleared) }
+        Self {
+            ranks: Mutex::default(),
+            budget,
+            on_cleared: Box::new(on_cleared),
+            on_doubt: Box::new(|_, _| {}),
+            restarted_after: watch::Sender::default(),
+        }
+    }
+
+    /// Calls `report` once each time that a rank stops being exact. It must not use the index.
+    pub fn on_doubt(self, report: impl Fn(u32, Doubt) + Send + Sync + 'static) -> Self {
+        Self { on_doubt: Box::new(report), ..self }
     }
 
     /// Keeps the index up to date, reconnecting as needed. It runs until it is dropped.
@@ -79,7 +99,7 @@ impl KvIndex {
         };
         let ranks = if origin.ranks.is_empty() { &[0] } else { origin.ranks };
         let publishers = ranks.iter().take(MAX_RANKS).filter_map(|&rank| {
-            let offset = u16::try_from(rank.checked_sub(ranks[0])?).ok()?;
+            let offset = u16::try_from(rank).ok()?;
             let address = |first_port: u16| {
                 let port = first_port.checked_add(offset)?;
                 Some(match host.as_ref().map(|host| (host, host.parse())) {
@@ -110,6 +130,18 @@ impl KvIndex {
         })
     }
 
+    /// Gives up the connections made before `last_seen`, since the engine has restarted after it.
+    /// Later ones stay: without a replay, what they have brought could not be had again.
+    pub fn note_restart(&self, last_seen: Instant) {
+        self.restarted_after.send_replace(Some(last_seen));
+    }
+
+    /// Ends once a connection made at `connected` is known to be to an engine that is gone.
+    async fn orphaned(&self, connected: Instant) {
+        let mut restarts = self.restarted_after.subscribe();
+        let _ = restarts.wait_for(|last_seen| *last_seen > Some(connected)).await;
+    }
+
     /// Applies a batch, and tells whether it emptied the GPU.
     fn apply(&self, rank: u32, events: Vec<Event>) -> bool {
         let clears =
@@ -138,25 +170,65 @@ impl KvIndex {
         self.update(ranks, |rank| rank.cache.apply(Event::Cleared));
     }
 
-    fn lose_track(&self, ranks: Ranks) {
-        self.update(ranks, |rank| rank.cache.lose_track());
+    fn lose_track(&self, ranks: Ranks, why: Doubt) {
+        self.update(ranks, |rank| rank.cache.lose_track(why));
     }
 
     fn update(&self, which: Ranks, mut change: impl FnMut(&mut Rank)) {
         let mut ranks = self.lock();
-        match which {
-            Ranks::All => ranks.values_mut().for_each(change),
-            Ranks::One(rank) if ranks.len() >= MAX_RANKS && !ranks.contains_key(&rank) => {}
-            Ranks::One(rank) => {
-                change(ranks.entry(rank).or_insert_with(|| Rank {
-                    cache: Cache::new(self.budget.clone()),
-                    live: false,
-                }))
+        let numbers = match which {
+            Ranks::All => 0..=u32::MAX,
+            Ranks::One(number) => {
+                if ranks.len() < MAX_RANKS {
+                    ranks.entry(number).or_insert_with(|| Rank {
+                        cache: Cache::new(self.budget.clone()),
+                        live: false,
+                        reported: false,
+                    });
+                }
+                number..=number
+            }
+        };
+        for (&number, rank) in ranks.range_mut(numbers) {
+            change(rank);
+            match rank.cache.doubt() {
+                None => rank.reported = false,
+                // Until events arrive again, what looks like a loss may prove to be a restart.
+                Some(doubt) if rank.live && !rank.reported => {
+                    rank.reported = true;
+                    (self.on_doubt)(number, doubt);
+                }
+                Some(_) => {}
             }
         }
     }
 
     fn lock(&self) -> MutexGuard<'_, BTreeMap<u32, Rank>> {
         self.ranks.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+
+    #[test]
+    fn each_loss_of_exactness_is_reported_once_unless_a_restart_explains_it() {
+        let (sender, doubts) = mpsc::channel();
+        let index = KvIndex::new(Budget::new(9), |_| {})
+            .on_doubt(move |rank, doubt| sender.send((rank, doubt)).unwrap());
+        index.lose_track(Ranks::One(3), Doubt::Missed);
+        index.clear(Ranks::All);
+        index.confirm(3);
+        assert!(doubts.try_recv().is_err());
+
+        for doubt in [Doubt::Unreadable, Doubt::Missed] {
+            index.lose_track(Ranks::All, doubt);
+            index.lose_track(Ranks::All, doubt);
+            assert_eq!(Vec::from_iter(doubts.try_iter()), [(3, doubt)]);
+            index.clear(Ranks::All);
+        }
     }
 }

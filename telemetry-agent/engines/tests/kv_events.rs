@@ -84,10 +84,12 @@ impl Subscriber {
             log.lock().unwrap().push(rank)
         }));
         let numbered = publisher.options["numbered"] != false;
+        // The publisher is the first rank's, and the config names rank 0's ports.
+        let offset = ranks.first().map_or(0, |&rank| rank as u16);
         let source = KvEvents::Zmq {
             host: None,
-            port: publisher.port("port"),
-            replay_port: replay.then(|| publisher.port("replay_port")),
+            port: publisher.port("port") - offset,
+            replay_port: replay.then(|| publisher.port("replay_port") - offset),
             topic: if numbered { "kv" } else { "" }.to_owned(),
         };
         // The client is only for events over HTTP, so nothing is sent to this address.
@@ -196,6 +198,28 @@ async fn a_late_start_and_a_gap_are_mended_by_replay() {
 
 #[tokio::test]
 #[ignore = "needs pyzmq: make test-probe"]
+async fn a_replay_that_breaks_off_is_asked_for_the_rest() {
+    let mut publisher = Publisher::start(json!({"replay_limit": 3})).await;
+    for block in 0..4 {
+        publisher.publish(stored(1, block..block + 1, "GPU")).await;
+    }
+    let subscriber = Subscriber::join(&mut publisher, true, &[]).await;
+    subscriber.reaches(None, 1, Some((4, 4, true))).await;
+}
+
+#[tokio::test]
+#[ignore = "needs pyzmq: make test-probe"]
+async fn a_replay_that_never_ends_lowers_trust() {
+    let mut publisher = Publisher::start(json!({"replay_limit": 1})).await;
+    publisher.publish(stored(1, 0..4, "GPU")).await;
+    let subscriber = Subscriber::join(&mut publisher, true, &[]).await;
+    publisher.publish(stored(2, 0..2, "GPU")).await;
+    subscriber.reaches(None, 2, Some((2, 2, false))).await;
+    assert_eq!(subscriber.blocks(None, 1), Some((0, 0, false)));
+}
+
+#[tokio::test]
+#[ignore = "needs pyzmq: make test-probe"]
 async fn a_lost_last_batch_is_found_on_a_quiet_stream() {
     let mut publisher = Publisher::start(json!({})).await;
     let subscriber = Subscriber::join(&mut publisher, true, &[]).await;
@@ -248,6 +272,42 @@ async fn a_restart_empties_the_index_and_is_announced() {
 
 #[tokio::test]
 #[ignore = "needs pyzmq: make test-probe"]
+async fn a_restart_that_closed_no_connection_is_found_on_a_quiet_stream() {
+    let mut publisher = Publisher::start(json!({})).await;
+    let subscriber = Subscriber::join(&mut publisher, true, &[]).await;
+    publisher.publish(stored(1, 0..4, "GPU")).await;
+    subscriber.reaches(None, 1, Some((4, 4, true))).await;
+
+    publisher.send(json!({"restart": true})).await;
+    publisher.await_subscriber().await;
+    subscriber.reaches(None, 1, Some((0, 0, true))).await;
+    assert_eq!(subscriber.clearings(), [0]);
+}
+
+#[tokio::test]
+#[ignore = "needs pyzmq: make test-probe"]
+async fn a_restart_seen_by_a_scrape_ends_only_the_connections_from_before_it() {
+    let mut publisher = Publisher::start(json!({})).await;
+    let before_joining = Instant::now();
+    let subscriber = Subscriber::join(&mut publisher, false, &[]).await;
+    publisher.publish(stored(1, 0..2, "GPU")).await;
+    subscriber.reaches(None, 1, Some((2, 2, true))).await;
+
+    subscriber.index.note_restart(before_joining);
+    publisher.publish(stored(1, 2..4, "GPU")).await;
+    subscriber.reaches(None, 1, Some((4, 4, true))).await;
+
+    subscriber.index.note_restart(Instant::now());
+    publisher.send(json!({"restart": true})).await;
+    publisher.await_subscriber().await;
+    assert_eq!(subscriber.blocks(None, 1), None);
+    publisher.publish(stored(2, 0..2, "GPU")).await;
+    subscriber.reaches(None, 2, Some((2, 2, true))).await;
+    assert_eq!(subscriber.blocks(None, 1), Some((0, 0, true)));
+}
+
+#[tokio::test]
+#[ignore = "needs pyzmq: make test-probe"]
 async fn a_restart_whose_numbers_happen_to_follow_on_keeps_no_old_block() {
     for replay in [false, true] {
         let mut publisher = Publisher::start(json!({})).await;
@@ -288,6 +348,15 @@ async fn each_rank_has_the_next_port_and_a_cache_of_its_own() {
     subscriber.reaches(Some(1), 1, Some((0, 0, true))).await;
     assert_eq!(subscriber.blocks(Some(0), 1), Some((4, 4, true)));
     assert_eq!(subscriber.clearings(), [1]);
+}
+
+#[tokio::test]
+#[ignore = "needs pyzmq: make test-probe"]
+async fn a_rank_adds_its_own_number_to_the_ports_where_lower_ranks_are_elsewhere() {
+    let mut publisher = Publisher::start(json!({})).await;
+    publisher.publish(stored(1, 0..4, "GPU")).await;
+    let subscriber = Subscriber::join(&mut publisher, true, &[2]).await;
+    subscriber.reaches(Some(2), 1, Some((4, 4, true))).await;
 }
 
 #[tokio::test]

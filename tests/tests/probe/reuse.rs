@@ -9,6 +9,7 @@ use crate::{Prober, conversation, count, predicted, simulated_tokenizer, up};
 
 const SOURCE: &str = "/candidate/cache/estimate_source";
 const GPU_TOKENS: &str = "/candidate/cache/gpu_prefix_tokens";
+const NOT_EXACT: &str = "the KV index is not exact";
 
 /// Prompts of 1,006 tokens: 62 whole blocks.
 const PROMPT_BYTES: usize = 4_000;
@@ -176,7 +177,7 @@ async fn blocks_under_a_salt_or_an_adapter_are_no_hit_for_a_plain_prompt() {
 #[tokio::test]
 async fn a_gap_without_replay_lowers_trust_and_invents_no_hit() {
     let replica = replica(publishing(Kind::Vllm, EventEncoding::Map));
-    let (_gateway, prober) = up(config_with_events([&replica], false)).await;
+    let (gateway, prober) = up(config_with_events([&replica], false)).await;
     until_exact(&prober, &replica).await;
     let (evicted, later) = (chat(&text(1, PROMPT_BYTES)), chat(&text(2, PROMPT_BYTES)));
     send_directly(&replica, &evicted).await;
@@ -188,12 +189,40 @@ async fn a_gap_without_replay_lowers_trust_and_invents_no_hit() {
     prober.until_field(&later, GPU_TOKENS, WHOLE_BLOCKS).await;
     let reply = prober.ask(&evicted).await;
     assert_eq!((reply.pointer(SOURCE), predicted(&reply)), (Some(&json!("mixed")), 0));
+    gateway.process.until_logged(&format!("{NOT_EXACT}: events were missed")).await;
 
     replica.kill();
     replica.restart().unwrap();
     prober.until_outcome(&later, 200, "").await;
     until_exact(&prober, &replica).await;
     assert_eq!(predicted(&prober.ask(&later).await), 0);
+}
+
+#[tokio::test]
+async fn a_restart_that_only_a_scrape_shows_empties_the_index() {
+    // The events come from another replica, so that their connection outlives the restart.
+    let [scraped, publisher] =
+        [(); 2].map(|()| replica(publishing(Kind::Vllm, EventEncoding::Map)));
+    let mut config = config([&scraped]);
+    config["providers"]["models"][0]["backend_refs"][0]["kv_events"] =
+        json!({"endpoint": format!("tcp://{}", publisher.kv_events_addr().unwrap())});
+    let (gateway, prober) = up(config).await;
+    until_exact(&prober, &publisher).await;
+    let request = chat(&text(1, PROMPT_BYTES));
+    send_directly(&publisher, &request).await;
+    prober.until_field(&request, GPU_TOKENS, WHOLE_BLOCKS).await;
+
+    // A connection newer than the last scrape is kept, so try until one has come after it.
+    until("the connection is given up", async || {
+        scraped.kill();
+        prober.until_outcome(&request, 503, "no_ready_workers").await;
+        scraped.restart().unwrap();
+        prober.until_outcome(&request, 200, "").await;
+        gateway.process.log().contains("restarted without closing the connection")
+    })
+    .await;
+    let reply = prober.until_field(&request, "/prompt_tokens_source", "engine").await;
+    assert_eq!(predicted(&reply), 0);
 }
 
 #[tokio::test]
@@ -212,4 +241,5 @@ async fn a_cleared_cache_ends_the_filters_affinity_even_with_the_probe_off() {
         gateway.ok(request).await.reason() == "least_load"
     })
     .await;
+    assert!(!gateway.process.log().contains(NOT_EXACT));
 }

@@ -10,8 +10,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use hashbrown::HashMap;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::Reuse;
 use super::event::{Block, Event, Stored, Tier};
+use super::{Doubt, Reuse};
 
 const MAX_BLOCKS: usize = 1 << 20;
 /// Evicted blocks keep their names for a while: a later event may still cite one as a parent, or
@@ -53,13 +53,13 @@ pub(super) struct Cache {
     copies: HashMap<u64, [u32; 3]>,
     evicted: VecDeque<u64>,
     budget: Budget,
-    block_tokens: usize,
+    /// The largest blocks seen on the GPU and elsewhere. A prompt's last page may be shorter.
+    gpu_block_tokens: usize,
+    slower_block_tokens: usize,
     /// The one cache group that is followed: the first seen that keeps whole prompts.
     group: Option<u64>,
-    /// Whether the engine may hold blocks that are not here.
-    incomplete: bool,
-    /// Whether a hit also depends on groups that are not followed.
-    hybrid: bool,
+    /// The first sign that these blocks are not the whole story.
+    doubt: Option<Doubt>,
 }
 
 impl Cache {
@@ -69,10 +69,10 @@ impl Cache {
             copies: HashMap::new(),
             evicted: VecDeque::new(),
             budget,
-            block_tokens: 0,
+            gpu_block_tokens: 0,
+            slower_block_tokens: 0,
             group: None,
-            incomplete: false,
-            hybrid: false,
+            doubt: None,
         }
     }
 
@@ -98,9 +98,14 @@ impl Cache {
     }
 
     /// Events were lost, and any of them could have been an eviction.
-    pub(super) fn lose_track(&mut self) {
+    pub(super) fn lose_track(&mut self, why: Doubt) {
         self.apply(Event::Cleared);
-        self.incomplete = true;
+        self.doubt = Some(why);
+    }
+
+    /// `None` while it is exact.
+    pub(super) fn doubt(&self) -> Option<Doubt> {
+        self.doubt.or((self.slower_block_tokens > self.block_tokens()).then_some(Doubt::BlockSizes))
     }
 
     pub(super) fn reuse(&self, prompt: &[u32]) -> Reuse {
@@ -108,7 +113,7 @@ impl Cache {
         // An engine always computes the last token, to get the next one's logits.
         let reusable = &prompt[..prompt.len().saturating_sub(1)];
         let (mut key, mut slowest) = (0, 0);
-        for block in reusable.chunks_exact(self.block_tokens.max(1)) {
+        for block in reusable.chunks_exact(self.block_tokens().max(1)) {
             key = chain(key, block);
             let copies = self.copies.get(&key);
             let Some(fastest) = copies.and_then(|copies| copies.iter().position(|&n| n > 0)) else {
@@ -122,25 +127,45 @@ impl Cache {
             gpu_tokens,
             cpu_tokens,
             disk_tokens,
-            block_tokens: Some(self.block_tokens as u32).filter(|&size| size > 0),
-            exact: !self.incomplete && !self.hybrid,
+            block_tokens: Some(self.block_tokens() as u32).filter(|&size| size > 0),
+            exact: self.doubt().is_none(),
         }
+    }
+
+    /// The size that prompts are cut into: the GPU's, unless only slower tiers cache.
+    fn block_tokens(&self) -> usize {
+        if self.gpu_block_tokens > 0 { self.gpu_block_tokens } else { self.slower_block_tokens }
+    }
+
+    /// Notes a run's block size, and tells whether to keep the run. One that a slower tier has cut
+    /// differently matches no prompt, and its ids could displace the GPU's.
+    fn measure(&mut self, stored: &Stored) -> bool {
+        let longest = stored.blocks.iter().map(|block| block.tokens.len()).max().unwrap_or(0);
+        if stored.blocks.iter().any(|block| block.tier == Some(Tier::Gpu)) {
+            self.gpu_block_tokens = self.gpu_block_tokens.max(longest);
+            return true;
+        }
+        let size = longest.max(stored.block_tokens);
+        self.slower_block_tokens = self.slower_block_tokens.max(size);
+        size == 0 || size == self.block_tokens()
     }
 
     fn store(&mut self, stored: Stored) {
         if stored.windowed || *self.group.get_or_insert(stored.group) != stored.group {
-            self.hybrid = true;
+            self.doubt = self.doubt.or(Some(Doubt::Hybrid));
+            return;
+        }
+        if !self.measure(&stored) {
             return;
         }
         let mut parent_key = stored.parent.map_or(Some(0), |parent| self.key_of(parent));
         for block in &stored.blocks {
-            // The last page of a prompt may be short.
-            self.block_tokens = self.block_tokens.max(block.tokens.len());
             let described = parent_key.filter(|_| !block.tokens.is_empty());
             let key = described.map(|parent| key_under(parent, block)).or(self.key_of(block.id));
             match key {
                 Some(key) if self.name(block.id, key) => self.hold(block.id, block.tier, true),
-                _ => self.incomplete = true,
+                Some(_) => self.doubt = self.doubt.or(Some(Doubt::Full)),
+                None => self.doubt = self.doubt.or(Some(Doubt::Undescribed)),
             }
             parent_key = key;
         }
@@ -242,7 +267,8 @@ mod tests {
             tier,
             private: false,
         };
-        Stored { parent, blocks: blocks.iter().map(block).collect(), group: 0, windowed: false }
+        let blocks = blocks.iter().map(block).collect();
+        Stored { parent, blocks, block_tokens: 0, group: 0, windowed: false }
     }
 
     fn whole_prompt() -> Stored {
@@ -293,6 +319,34 @@ mod tests {
         cache.apply(removed(12, GPU));
         cache.store(run(None, &[(12, &[])], CPU));
         assert_eq!(tiers(&cache, &PROMPT), [4, 6, 6]);
+        assert!(cache.reuse(&PROMPT).exact);
+    }
+
+    #[test]
+    fn larger_blocks_in_a_slower_tier_are_no_hits_and_hide_none_on_the_gpu() {
+        // Each has the id of the GPU block that it ends with.
+        let described = || run(None, &[(11, &[1, 2, 3, 4])], CPU);
+        let declared = Stored { block_tokens: 4, ..run(None, &[(11, &[])], CPU) };
+        for runs in [
+            [whole_prompt(), described()],
+            [described(), whole_prompt()],
+            [whole_prompt(), declared],
+        ] {
+            let mut cache = Cache::new(Budget::new(9));
+            runs.into_iter().for_each(|stored| cache.store(stored));
+            let reuse = cache.reuse(&PROMPT);
+            assert_eq!((reuse.gpu_tokens, reuse.block_tokens, reuse.exact), (6, Some(2), false));
+            cache.apply(removed(11, GPU));
+            assert_eq!(tiers(&cache, &PROMPT), [2; 3]);
+        }
+    }
+
+    #[test]
+    fn a_slower_tier_alone_sets_the_size_and_short_pages_do_not() {
+        let mut cache = Cache::new(Budget::new(9));
+        cache.store(run(None, &[(20, &[1, 2, 3, 4])], CPU));
+        cache.store(run(Some(20), &[(21, &[5])], CPU));
+        assert_eq!(tiers(&cache, &PROMPT), [0, 4, 4]);
         assert!(cache.reuse(&PROMPT).exact);
     }
 
@@ -350,6 +404,7 @@ mod tests {
         let second = warm(&budget);
         assert_eq!(tiers(&second, &PROMPT), [2; 3]);
         assert!(first.reuse(&PROMPT).exact && !second.reuse(&PROMPT).exact);
+        assert_eq!(second.doubt(), Some(Doubt::Full));
         drop((first, second));
         assert_eq!(budget.0.load(Ordering::Relaxed), 4);
     }

@@ -77,7 +77,8 @@ fn stored(fields: &Fields) -> Option<Stored> {
     };
     let tokens = fields.get("token_ids").map_or(Some(&[][..]), list)?;
     let tokens: Vec<u32> = tokens.iter().map(token).collect::<Option<_>>()?;
-    let size = fields.get("block_size").and_then(number).unwrap_or(0).max(1) as usize;
+    let block_tokens = fields.get("block_size").and_then(number).unwrap_or(0) as usize;
+    let size = block_tokens.max(1);
     // Tokens that do not line up with the ids cannot be told apart, so the blocks go undescribed.
     let aligned = tokens.len().div_ceil(size) == ids.len();
     let mut pages = tokens.chunks(size).filter(|_| aligned);
@@ -95,7 +96,7 @@ fn stored(fields: &Fields) -> Option<Stored> {
 
     let kind = fields.get("kv_cache_spec_kind").and_then(text).unwrap_or_default();
     let windowed = ["sliding", "local", "mamba"].iter().any(|word| kind.contains(word));
-    Some(Stored { parent, blocks: blocks.collect(), group: fields.group(), windowed })
+    Some(Stored { parent, blocks: blocks.collect(), block_tokens, group: fields.group(), windowed })
 }
 
 struct Fields<'a> {
@@ -149,6 +150,11 @@ fn block_id(value: &Value) -> Option<u64> {
 
 /// Media placeholders can fall outside the vocabulary. They become an id that no text has.
 fn token(value: &Value) -> Option<u32> {
+    // With EAGLE, SGLang pairs each token with the next.
+    let value = match value {
+        Value::Array(pair) if pair.len() == 2 => &pair[0],
+        single => single,
+    };
     matches!(value, Value::Integer(_)).then(|| number(value).unwrap_or(u32::MAX))
 }
 
@@ -228,7 +234,13 @@ mod tests {
         let block = |id, tokens| Block { id, tokens, tier: Some(Tier::Cpu), private: false };
         let blocks = vec![block(u64::MAX, vec![1, 2]), block(2, vec![3])];
         let expected = [
-            Event::Stored(Stored { parent: Some(7), blocks, group: 0, windowed: false }),
+            Event::Stored(Stored {
+                parent: Some(7),
+                blocks,
+                block_tokens: 2,
+                group: 0,
+                windowed: false,
+            }),
             Event::Removed { ids: vec![2], tier: Some(Tier::Gpu), group: 0 },
             Event::Cleared,
         ];
@@ -261,6 +273,12 @@ mod tests {
         assert_eq!(private("lora_id", json!(3)), [true, true]);
         assert_eq!(private("extra_keys", json!([null, [["image", 0]]])), [false, true]);
         assert_eq!(private("extra_keys", json!([null, []])), [false, false]);
+    }
+
+    #[test]
+    fn eagle_pairs_stand_for_their_first_tokens() {
+        let stored = |tokens: Json| only_stored(json!(["BlockStored", [1], null, tokens, 2]));
+        assert_eq!(stored(json!([[1, 2], [2, 3]])), stored(json!([1, 2])));
     }
 
     #[test]

@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::StreamExt;
-use tokio::time::{sleep, timeout};
-use tracing::{debug, info, warn};
+use tokio::time::{Instant, sleep, timeout};
+use tracing::{info, warn};
 use zeromq::{
     DealerSocket, Socket, SocketEvent, SocketRecv, SocketSend, SubSocket, ZmqError, ZmqMessage,
 };
 
 use super::sequence::{Sequence, Step};
-use super::{KvIndex, Ranks, msgpack};
+use super::{Doubt, KvIndex, Ranks, msgpack};
 
 const PATIENCE: Duration = Duration::from_secs(5);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
@@ -19,6 +19,8 @@ const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 const QUIET: Duration = Duration::from_secs(5);
 /// A replay socket drops batches when its queue is full, and is then asked again for the rest.
 const REPLAY_ROUNDS: usize = 32;
+/// A replay comes in one burst, so a pause this long means that its tail was dropped.
+const REPLAY_PAUSE: Duration = Duration::from_secs(1);
 const END_OF_REPLAY: u64 = u64::MAX;
 
 #[derive(Debug, thiserror::Error)]
@@ -31,6 +33,8 @@ enum Fault {
     Closed,
     #[error("the publisher has batches that the connection did not bring")]
     Behind,
+    #[error("the engine restarted without closing the connection")]
+    Orphaned,
     #[error("the replay was malformed or kept breaking off")]
     BadReplay,
 }
@@ -50,6 +54,7 @@ pub(super) async fn follow(index: &KvIndex, publisher: Publisher) {
         ranks,
         sequence: Sequence::default(),
         joined: false,
+        restarts: 0,
         replay_failed: false,
     };
     let mut reported = false;
@@ -59,7 +64,11 @@ pub(super) async fn follow(index: &KvIndex, publisher: Publisher) {
             Ok(socket) => {
                 info!(publisher = follower.publisher.address, "following KV events");
                 reported = false;
-                follower.listen(socket).await
+                tokio::select! {
+                    biased;
+                    () = index.orphaned(Instant::now()) => Fault::Orphaned,
+                    fault = follower.listen(socket) => fault,
+                }
             }
             Err(fault) => fault,
         };
@@ -80,6 +89,7 @@ struct Follower<'a> {
     sequence: Sequence,
     /// False while reading history from before our time, whose clearings are no news.
     joined: bool,
+    restarts: u64,
     replay_failed: bool,
 }
 
@@ -114,9 +124,15 @@ impl Follower<'_> {
                     if behind {
                         return Fault::Behind;
                     }
-                    let before = self.sequence.last();
-                    self.replay().await;
+                    let (before, restarts) = (self.sequence.last(), self.restarts);
+                    let caught_up = self.catch_up().await;
+                    if self.restarts != restarts {
+                        return Fault::Orphaned;
+                    }
                     behind = before != self.sequence.last();
+                    if behind && !caught_up {
+                        return Fault::Behind;
+                    }
                 }
             }
             tokio::task::yield_now().await;
@@ -125,18 +141,27 @@ impl Follower<'_> {
 
     /// Works out what happened while we were not connected.
     async fn resume(&mut self) {
+        if self.catch_up().await {
+            self.index.confirm(self.publisher.rank);
+        } else if self.sequence.last().is_some() {
+            self.index.lose_track(self.ranks, Doubt::Missed);
+        } else {
+            // The first batch's number will tell whether any came before it.
+            self.index.clear(self.ranks);
+        }
+    }
+
+    /// Tells whether a replay reached its end.
+    async fn catch_up(&mut self) -> bool {
         let had_history = self.sequence.last().is_some();
         match self.replay().await {
             // A publisher that had sent anything would still have its last batch.
             Some(0) if had_history => {
                 self.restart();
-                self.replay().await;
+                self.replay().await.is_some()
             }
-            Some(_) => {}
-            None if had_history => return self.index.lose_track(self.ranks),
-            None => return self.index.clear(self.ranks),
+            batches => batches.is_some(),
         }
-        self.index.confirm(self.publisher.rank);
     }
 
     async fn receive(&mut self, message: ZmqMessage) {
@@ -161,7 +186,7 @@ impl Follower<'_> {
                     self.accept(number, payload);
                     self.index.confirm(self.publisher.rank);
                 }
-                None => self.index.lose_track(self.ranks),
+                None => self.index.lose_track(self.ranks, Doubt::Unreadable),
             },
         }
     }
@@ -171,7 +196,7 @@ impl Follower<'_> {
         match self.sequence.judge(number, payload) {
             Step::Next => {}
             Step::Repeat => return,
-            Step::Gap | Step::Restart => self.index.lose_track(self.ranks),
+            Step::Gap | Step::Restart => self.index.lose_track(self.ranks, Doubt::Missed),
         }
         self.sequence.advance(number, payload);
         self.apply(payload);
@@ -180,8 +205,7 @@ impl Follower<'_> {
     /// Gives the rank that the batch was for.
     fn apply(&self, payload: &[u8]) -> u32 {
         let Some(batch) = msgpack::decode(payload) else {
-            debug!(publisher = self.publisher.address, "a batch of KV events was not understood");
-            self.index.lose_track(self.ranks);
+            self.index.lose_track(self.ranks, Doubt::Unreadable);
             return self.publisher.rank;
         };
         let rank = batch.rank.filter(|_| self.ranks == Ranks::All).unwrap_or(self.publisher.rank);
@@ -192,6 +216,7 @@ impl Follower<'_> {
     }
 
     fn restart(&mut self) {
+        self.restarts += 1;
         self.sequence = Sequence::default();
         self.index.clear(self.ranks);
         self.index.announce_clearing(self.publisher.rank);
@@ -216,13 +241,18 @@ impl Follower<'_> {
             let mut socket = DealerSocket::new();
             timeout(PATIENCE, socket.connect(address)).await??;
             // Asking for our last batch again shows whether it is still the same publisher.
-            let start = self.sequence.last().unwrap_or(0);
+            let last = self.sequence.last();
             let mut request = ZmqMessage::from(Bytes::new());
-            request.push_back(start.to_be_bytes().to_vec().into());
+            request.push_back(last.unwrap_or(0).to_be_bytes().to_vec().into());
             timeout(PATIENCE, socket.send(request)).await??;
 
             for position in 0_u64.. {
-                let frames = timeout(PATIENCE, socket.recv()).await??.into_vec();
+                let progressed = self.sequence.last() != last;
+                let patience = if progressed { REPLAY_PAUSE } else { PATIENCE };
+                let frames = match timeout(patience, socket.recv()).await {
+                    Err(_) if progressed => continue 'rounds,
+                    answer => answer??.into_vec(),
+                };
                 let (number, payload) = numbered(&frames).ok_or(Fault::BadReplay)?;
                 if number == END_OF_REPLAY {
                     return Ok(total);
