@@ -290,7 +290,7 @@ pub(crate) struct Gateway {
     /// Serve TLS.
     pub(crate) tls: Option<ServerTls>,
     /// Require one of these keys from clients.
-    pub(crate) api_keys: Option<Vec<Text>>,
+    pub(crate) api_keys: Option<At<Vec<Text>>>,
     /// An environment variable that holds keys, with commas between them.
     pub(crate) api_keys_env: Option<Text>,
     /// A file that holds keys, one a line.

@@ -19,18 +19,17 @@ const FOREIGN: [&str; 9] = [
     "reliability",
 ];
 
-/// Leaving one of these out changes who is served or let in, so a blank is not taken for absence.
-const NEVER_BLANK: [&str; 14] = [
+/// Leaving one of these out changes who is served, so a blank is not taken for absence.
+const NEVER_BLANK: [&str; 5] = ["backend_refs", "discovery", "endpoint", "import", "paths"];
+
+/// Leaving one of these out removes a guard, so neither is `null`, which a template writes for a
+/// value that it lacks.
+const GUARDS: [&str; 9] = [
     "api_keys",
     "api_keys_env",
     "api_keys_file",
-    "backend_refs",
     "client_ca_file",
     "client_tls",
-    "discovery",
-    "endpoint",
-    "import",
-    "paths",
     "tls",
     "token",
     "token_env",
@@ -43,9 +42,10 @@ pub(crate) fn ours(known: &[&'static str]) -> impl Iterator<Item = &'static str>
 
 /// Whether an entry is read, or counts as left out.
 pub(crate) fn is_given(entry: &Entry) -> bool {
+    let key = entry.key.as_str();
     match entry.node.value {
-        Value::Null => false,
-        Value::Blank => NEVER_BLANK.contains(&entry.key.as_str()),
+        Value::Null => GUARDS.contains(&key),
+        Value::Blank => GUARDS.contains(&key) || NEVER_BLANK.contains(&key),
         _ => true,
     }
 }

@@ -82,11 +82,12 @@ impl Loader<'_> {
             }
             Ok(address.source(false).to_string())
         });
+        let api_keys = written.api_keys.as_ref().map(At::not_empty).transpose()?;
         Ok(Gateway {
             paths: written.paths.as_ref().map(paths).transpose()?,
             tls: self.server_tls(written.tls.as_ref())?,
             api_keys: self.keys(Sources {
-                literal: written.api_keys.as_deref().unwrap_or_default(),
+                literal: api_keys.unwrap_or_default(),
                 variable: written.api_keys_env.as_ref(),
                 file: written.api_keys_file.as_ref(),
             })?,

@@ -147,7 +147,13 @@ fn a_guard_that_is_named_but_missing_stops_the_load() {
         "agent: {token_env: BLANK}",
         "agent: {token_file: blank}",
         "agent: {tls: }",
+        "agent: {token: null}",
+        "agent: {token_file: null}",
+        "gateway: {tls: null}",
         "gateway: {api_keys: }",
+        "gateway: {api_keys: []}",
+        "gateway: {api_keys: null}",
+        "gateway: {api_keys_env: null}",
         "gateway: {api_keys_env: BLANK}",
         "gateway: {api_keys_file: blank}",
     ] {
