@@ -10,7 +10,7 @@ use crate::format::{self, ModelCard, Ref};
 use crate::hosted::Dialect;
 use crate::load::Loader;
 use crate::model::{Backend, Model, Skipped, Source};
-use crate::overlay::ref_name;
+use crate::overlay::{ref_name, ref_names};
 use crate::suggest::quote;
 use crate::value::{ShortOr, Text};
 
@@ -93,8 +93,12 @@ impl Loader<'_> {
         dialect: Dialect,
     ) -> Result<Vec<&'w Text>, Error> {
         let mut upstream_names = Vec::new();
-        for (index, at) in written.backend_refs.iter().flatten().enumerate() {
-            let name = ref_name(at, index);
+        let refs = written.backend_refs.as_deref().unwrap_or_default();
+        for (index, (at, name)) in refs.iter().zip(ref_names(refs)).enumerate() {
+            if name != ref_name(at, index) {
+                let message = format!("an earlier ref has its name, so it is {}", quote(&name));
+                self.warnings.push(at.note(message));
+            }
             if let Some(given) = at.name.as_ref().filter(|given| !given.is_empty()) {
                 given.required()?;
             }

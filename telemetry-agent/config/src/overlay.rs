@@ -1,5 +1,7 @@
 //! Applies `warmroute.models` to the models that it names.
 
+use std::collections::HashSet;
+
 use crate::error::Error;
 use crate::format::{Model, Ref};
 use crate::suggest::{choices, quote};
@@ -14,7 +16,25 @@ macro_rules! take_set {
     };
 }
 
-/// The name of the ref at `index` of its model.
+/// The names of a model's refs. A repeat gets a suffix, since credentials follow a ref's name.
+pub(crate) fn ref_names(refs: &[At<Ref>]) -> Vec<String> {
+    let mut names: Vec<_> =
+        refs.iter().enumerate().map(|(index, at)| ref_name(at, index)).collect();
+    let mut taken: HashSet<String> = names.iter().cloned().collect();
+    let mut seen = HashSet::new();
+    for name in &mut names {
+        if !seen.insert(name.clone()) {
+            let mut number = 2;
+            while !taken.insert(format!("{name}-{number}")) {
+                number += 1;
+            }
+            *name = format!("{name}-{number}");
+        }
+    }
+    names
+}
+
+/// The name that the ref at `index` of its model asks for.
 pub(crate) fn ref_name(written: &Ref, index: usize) -> String {
     let name = written.name.as_ref().filter(|name| !name.is_empty());
     name.map_or_else(|| default_ref_name(index), |name| name.value.clone())
@@ -42,7 +62,7 @@ pub(crate) fn apply(models: &mut [&mut Model], over: Model) -> Result<(), Error>
 }
 
 fn change_or_add(refs: &mut Vec<At<Ref>>, over: At<Ref>) -> Result<(), Error> {
-    let names: Vec<_> = refs.iter().enumerate().map(|(index, at)| ref_name(at, index)).collect();
+    let names = ref_names(refs);
     let name = over.name.as_ref().map(|name| name.required()).transpose()?;
     if let Some(index) = names.iter().position(|known| Some(known.as_str()) == name) {
         change(&mut refs[index].value, over.value);

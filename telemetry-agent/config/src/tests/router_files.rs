@@ -168,3 +168,19 @@ fn a_fault_in_an_imported_file_names_that_file() {
         assert_has(&memory.load("warmroute: {import: c.yaml}").unwrap_err().to_string(), &parts);
     }
 }
+
+#[test]
+fn refs_of_one_name_are_told_apart() {
+    let refs = with_refs(&[
+        "name: gpu, endpoint: a:1",
+        "name: gpu, endpoint: b:1",
+        "name: gpu-2, endpoint: c:1",
+    ]);
+    let overlay = "warmroute: {models: [{name: m, backend_refs: [{name: gpu-3, weight: 7}]}]}";
+    let config = loaded(&(refs + overlay));
+    let backends = config.models[0].backends.iter();
+    let named: Vec<_> = backends.map(|backend| (backend.name.as_str(), backend.weight)).collect();
+    assert_eq!(named, [("gpu", 1), ("gpu-3", 7), ("gpu-2", 1)]);
+    assert_eq!(config.warnings.len(), 1);
+    assert_has(&config.warnings[0], &[":6: ", "so it is `gpu-3`"]);
+}
