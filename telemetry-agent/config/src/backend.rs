@@ -69,6 +69,7 @@ impl Loader<'_> {
         }
         self.warn_of_rewrites(written);
         let worker = |text: &Text| Ok(text.parse(Address::of_server)?.url(https));
+        let events = written.kv_events.as_ref().map(|events| kv_events(events, &source));
         Ok(Outcome::Usable(Box::new(Backend {
             name: name.to_owned(),
             source,
@@ -80,7 +81,7 @@ impl Loader<'_> {
             apis: written.apis.as_ref().map(At::not_empty).transpose()?.map(<[_]>::to_vec),
             context_length: written.context_length.as_ref().map(At::positive).transpose()?,
             workers: written.workers.iter().flatten().map(worker).collect::<Result<_, _>>()?,
-            kv_events: written.kv_events.as_ref().map(kv_events).transpose()?,
+            kv_events: events.transpose()?,
             dcgm: written.dcgm.as_ref().map(dcgm).transpose()?,
             token: self.api_key(written)?,
             tls,
@@ -122,7 +123,7 @@ fn metrics_url(written: &Text) -> Result<String, Error> {
     Ok(address.url(false))
 }
 
-fn kv_events(written: &ShortOr<format::KvEvents>) -> Result<KvEvents, Error> {
+fn kv_events(written: &ShortOr<format::KvEvents>, source: &Source) -> Result<KvEvents, Error> {
     let (endpoint, replay_port, topic) = match written {
         ShortOr::Short(endpoint) => (endpoint, None, None),
         ShortOr::Full(full) => (&full.endpoint, full.replay_port.as_ref(), full.topic.clone()),
@@ -137,9 +138,19 @@ fn kv_events(written: &ShortOr<format::KvEvents>) -> Result<KvEvents, Error> {
     let authority = endpoint.strip_prefix("tcp://").unwrap_or(endpoint);
     // The engine's own setting is a bind address, and is accepted as it is.
     let address = Address::parse(&authority.replacen('*', "0.0.0.0", 1)).map_err(|_| wrong())?;
+    let port = address.port.filter(|_| address.https.is_none()).ok_or_else(wrong)?;
+    // A ref can stand for several replicas, and each publishes only its own cache.
+    let host = match (address.host.trim_end_matches('.'), source) {
+        ("0.0.0.0" | "::", _) => None,
+        (named, Source::Host { host, .. }) if named == host.trim_end_matches('.') => None,
+        (_, Source::Host { .. }) => Some(address.host.clone()),
+        (_, Source::Kubernetes(_)) => {
+            return Err(endpoint.error("each discovered pod has its own; use `tcp://*:PORT`"));
+        }
+    };
     Ok(KvEvents::Zmq {
-        port: address.port.filter(|_| address.https.is_none()).ok_or_else(wrong)?,
-        host: Some(address.host).filter(|host| host != "0.0.0.0" && host != "::"),
+        host,
+        port,
         replay_port: replay_port.map(At::positive).transpose()?,
         topic: topic.unwrap_or_default(),
     })

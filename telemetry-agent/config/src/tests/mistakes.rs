@@ -20,6 +20,7 @@ fn a_wrong_ref_says_where_and_what_is_accepted() {
         ("apis: []", ".apis", "at least one"),
         ("context_length: 0", ".context_length", "1 or more"),
         ("kv_events: 'ipc:///tmp/kv'", ".kv_events", "tcp://*:PORT"),
+        ("discovery: {service: a}, kv_events: 'tcp://a:2'", ".kv_events", "use `tcp://*:PORT`"),
         ("dcgm: {labels: {gpu: 0}}", ".dcgm", "needs the key `url`"),
         ("tls: {cert_file: a}", ".tls", "`key_file`"),
         ("tls: {insecure: true}", ".tls", "accepted: ca_file"),

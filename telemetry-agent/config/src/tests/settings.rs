@@ -191,6 +191,12 @@ fn short_forms_stand_for_their_mappings() {
 }
 
 #[test]
+fn events_at_a_refs_own_host_come_from_each_replica() {
+    let events = |at: &str| backend(&format!("endpoint: llm.svc:1, kv_events: '{at}'")).kv_events;
+    assert_eq!(events("tcp://LLM.svc.:5557"), events("tcp://*:5557"));
+}
+
+#[test]
 fn a_tokenizer_that_is_not_a_folder_is_a_hub_name() {
     let config = loaded(&with_settings("models: [{name: m, tokenizer: Qwen/Qwen3-8B}]"));
     assert_eq!(config.models[0].tokenizer.as_deref(), Some("Qwen/Qwen3-8B"));
