@@ -94,7 +94,7 @@ pub(crate) fn log_notes(config: &Config, before: &Config) {
 
 fn notes(config: &Config) -> impl Iterator<Item = String> {
     let skipped = config.models.iter().flat_map(|model| {
-        let note = |Skipped { name, why }: &Skipped| {
+        let note = |Skipped { name, why, .. }: &Skipped| {
             format!("model {:?} skips {name:?}: {why}", model.name)
         };
         model.skipped.iter().map(note)

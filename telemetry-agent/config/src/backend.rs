@@ -19,8 +19,9 @@ pub(crate) enum Outcome {
     Hosted(String),
     /// It has no address, which is valid in a semantic-router file.
     NoAddress,
-    /// Its address is wrong. That stops the load only if nothing else is usable.
-    BadAddress(Error),
+    /// Its address is wrong, or it lacks a variable or a key file. That stops the load only if
+    /// nothing else is usable.
+    Broken(Error),
 }
 
 impl Ref {
@@ -45,7 +46,7 @@ impl Loader<'_> {
         let protocol = written.protocol.as_ref().filter(|protocol| !protocol.is_empty());
         let by_protocol = match protocol.map(|protocol| protocol.parse(is_https)).transpose() {
             Ok(https) => https,
-            Err(error) => return Ok(Outcome::BadAddress(error)),
+            Err(error) => return Ok(Outcome::Broken(error)),
         };
         let by_scheme = any_url.and_then(|address| address.https);
         let https = by_scheme.or(by_protocol).unwrap_or(written.tls.is_some());
@@ -53,7 +54,7 @@ impl Loader<'_> {
             (Some(watched), _) => Source::Kubernetes(discovery(watched)?),
             (None, Some(text)) => match text.parse(Address::of_server) {
                 Ok(address) => address.source(https),
-                Err(error) => return Ok(Outcome::BadAddress(error)),
+                Err(error) => return Ok(Outcome::Broken(error)),
             },
             (None, None) => return Ok(Outcome::NoAddress),
         };

@@ -38,14 +38,14 @@ impl Loader<'_> {
         self.surroundings.variable(name).ok_or_else(|| written.error(not_set(name)))
     }
 
-    /// The text of the file that `written` names, which is watched from now on.
+    /// The text of the file that `written` names, which is watched from now on, even if it is absent.
     pub(crate) fn read(&mut self, written: &Text) -> Result<(PathBuf, String), Error> {
         let path = path(written)?;
-        let unreadable = |error| written.error(format!("cannot read {}: {error}", path.display()));
-        let text = self.surroundings.text(&path).map_err(unreadable)?;
         if !self.sources.contains(&path) {
             self.sources.push(path.clone());
         }
+        let unreadable = |error| written.error(format!("cannot read {}: {error}", path.display()));
+        let text = self.surroundings.text(&path).map_err(unreadable)?;
         Ok((path, text))
     }
 
@@ -101,7 +101,8 @@ impl Loader<'_> {
             }
         }
         if let Some(file) = &written.api_key_file {
-            return secret(self.read(file)?.1.trim(), file).map(Some);
+            let key = self.read(file).and_then(|(_, text)| secret(text.trim(), file));
+            return key.map(Some).map_err(Error::in_surroundings);
         }
         self.warnings.extend(missing.map(|(at, why)| at.note(format!("{why}; no key is sent"))));
         Ok(None)

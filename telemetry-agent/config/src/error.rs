@@ -10,6 +10,18 @@ use std::path::{Path, PathBuf};
 pub struct Error {
     place: Place,
     message: String,
+    from_surroundings: bool,
+}
+
+impl Error {
+    /// Marks a fault that lies in a variable or a file that the config names, not in its text.
+    pub(crate) fn in_surroundings(self) -> Self {
+        Self { from_surroundings: true, ..self }
+    }
+
+    pub(crate) fn is_in_surroundings(&self) -> bool {
+        self.from_surroundings
+    }
 }
 
 /// Where a value was written.
@@ -41,7 +53,7 @@ impl Place {
     }
 
     pub(crate) fn error(&self, message: impl Into<String>) -> Error {
-        Error { place: self.clone(), message: message.into() }
+        Error { place: self.clone(), message: message.into(), from_surroundings: false }
     }
 
     /// The same form as an error, for what does not stop a config from loading.

@@ -55,13 +55,13 @@ pub(crate) struct Loader<'a> {
     pub(crate) surroundings: &'a dyn Surroundings,
     pub(crate) sources: Vec<PathBuf>,
     pub(crate) warnings: Vec<String>,
-    /// The first ref that was skipped for a wrong address.
-    pub(crate) bad_address: Option<Error>,
+    /// What is wrong with the first ref that was skipped as broken.
+    pub(crate) first_broken: Option<Error>,
 }
 
 impl<'a> Loader<'a> {
     pub(crate) fn new(surroundings: &'a dyn Surroundings) -> Self {
-        Self { surroundings, sources: Vec::new(), warnings: Vec::new(), bad_address: None }
+        Self { surroundings, sources: Vec::new(), warnings: Vec::new(), first_broken: None }
     }
 
     pub(crate) fn load(mut self, path: &Path, needs: Needs) -> Result<Config, Error> {
@@ -90,7 +90,7 @@ impl<'a> Loader<'a> {
 
         let models = self.models(&written, &cards)?;
         if models.iter().all(|model| model.backends.is_empty()) {
-            if let Some(error) = self.bad_address {
+            if let Some(error) = self.first_broken {
                 return Err(error);
             }
             if needs == Needs::Backend {

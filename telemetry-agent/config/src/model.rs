@@ -79,6 +79,8 @@ pub struct Skipped {
     pub name: String,
     /// The reason, for the user.
     pub why: String,
+    /// Whether it was meant to serve: its address is wrong, or it lacks a variable or a key file.
+    pub broken: bool,
 }
 
 /// A self-hosted backend ref, which may stand for several replicas.

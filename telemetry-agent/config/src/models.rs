@@ -102,7 +102,11 @@ impl Loader<'_> {
             if let Some(given) = at.name.as_ref().filter(|given| !given.is_empty()) {
                 given.required()?;
             }
-            let outcome = self.backend(&name, at, dialect)?;
+            let outcome = match self.backend(&name, at, dialect) {
+                Err(error) if error.is_in_surroundings() => Outcome::Broken(error),
+                outcome => outcome?,
+            };
+            let broken = matches!(outcome, Outcome::Broken(_));
             if !matches!(outcome, Outcome::Hosted(_)) {
                 upstream_names.extend(upstream_name(written, at, dialect));
             }
@@ -113,13 +117,13 @@ impl Loader<'_> {
                 },
                 Outcome::Hosted(why) => why,
                 Outcome::NoAddress => at.note("has no `endpoint`, `base_url` or `discovery`"),
-                Outcome::BadAddress(error) => {
+                Outcome::Broken(error) => {
                     let why = error.to_string();
-                    self.bad_address.get_or_insert(error);
+                    self.first_broken.get_or_insert(error);
                     why
                 }
             };
-            model.skipped.push(Skipped { name, why });
+            model.skipped.push(Skipped { name, why, broken });
         }
         Ok(upstream_names)
     }

@@ -40,7 +40,7 @@ impl Text {
     /// The text, which must be all there.
     pub(crate) fn required(&self) -> Result<&str, Error> {
         match &self.unset {
-            Some(variable) => Err(self.error(not_set(variable))),
+            Some(variable) => Err(self.error(not_set(variable)).in_surroundings()),
             None if self.value.is_empty() => Err(self.error("is empty; give it a value")),
             None if self.value.contains(char::is_control) => {
                 Err(self.error("holds a line break or another control character"))

@@ -175,6 +175,28 @@ async fn a_token_follows_its_address_when_the_gateway_and_the_agent_number_refs_
 }
 
 #[tokio::test]
+async fn a_replica_whose_key_file_is_missing_gets_nothing_until_the_file_appears() {
+    let (locked, open, folder) = (guarded("token-a", None), serving(MODEL), Folder::default());
+    let mut config = config([&locked, &open]);
+    let agents_key = folder.write("agents-key", "token-a");
+    config["providers"]["models"][0]["backend_refs"][0]["api_key_file"] = agents_key.into();
+    let agent = Agent::start(&config, &[]).await;
+    config["providers"]["models"][0]["backend_refs"][0]["api_key_file"] = folder.path("key").into();
+    let gateway = Gateway::up_with(&config, &["--agent", &agent.addr().to_string()]).await;
+    gateway.process.until_logged("has no credentials for it").await;
+    let replies = gateway.ok_each((0..10).map(|seed| chat(&text(seed, 2_000)))).await;
+    assert_eq!(shares([&open], &replies), [10]);
+
+    folder.write("key", "token-a");
+    open.kill();
+    until("it serves", async || {
+        let reply = gateway.send(chat("hello")).await;
+        reply.status == 200 && reply.is_from(&locked)
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn generated_files_that_hold_a_credential_are_private() {
     let (authority, folder) = (Authority::new("ca"), Folder::default());
     let mut config = config(&replicas::<1>());

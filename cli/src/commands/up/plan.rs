@@ -1,6 +1,6 @@
 //! Turns a config and a fleet into what the Envoy crate takes.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -74,6 +74,8 @@ pub(crate) struct Plan {
     base: Spec,
     /// By pool id.
     backends: HashMap<String, Vec<Access>>,
+    /// The pools with a broken ref, whose replicas may need credentials that were not loaded.
+    broken: HashSet<String>,
 }
 
 /// How to reach one backend's replicas.
@@ -95,7 +97,9 @@ impl Plan {
             let access = model.backends.iter().map(Access::new).collect::<anyhow::Result<_>>()?;
             backends.insert(pool_id(&model.name), access);
         }
-        Ok(Self { base: base_spec(site, config, module)?, backends })
+        let broken = config.models.iter().filter(|model| model.skipped.iter().any(|it| it.broken));
+        let broken = broken.map(|model| pool_id(&model.name)).collect();
+        Ok(Self { base: base_spec(site, config, module)?, backends, broken })
     }
 
     pub(crate) fn module(&self) -> &Module {
@@ -144,7 +148,8 @@ impl Plan {
     fn pool(&self, pool: &Pool) -> envoy::Pool {
         let mut endpoints = BTreeMap::<SocketAddr, envoy::Endpoint>::new();
         let mut backends = self.backends.get(&pool.id).into_iter().flatten();
-        let is_guarded = backends.any(|access| access.token.is_some() || access.tls.is_some());
+        let is_guarded = self.broken.contains(&pool.id)
+            || backends.any(|access| access.token.is_some() || access.tls.is_some());
         // What Envoy does not know it cannot choose, even when the filter fails open.
         let serving = pool.replicas.iter().filter(|r| r.role != Role::Prefill && !r.cordoned);
         for replica in serving {

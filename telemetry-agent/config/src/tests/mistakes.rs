@@ -94,6 +94,24 @@ fn a_wrong_address_is_skipped_unless_nothing_else_is_usable() {
 }
 
 #[test]
+fn a_ref_that_lacks_a_variable_or_its_key_is_skipped_unless_nothing_else_is_usable() {
+    for (keys, cause) in [
+        ("endpoint: a:1, api_key_file: absent", "cannot read /etc/w/absent"),
+        ("endpoint: a:1, metrics_url: '${HOST}:9'", "HOST is not set"),
+        ("endpoint: a:1, workers: ['${HOST}:9']", "HOST is not set"),
+        ("discovery: {service: '${NAME}'}", "NAME is not set"),
+    ] {
+        assert_has(&refusal(&with_refs(&[keys])), &[":5: ", cause]);
+        let config = loaded(&with_refs(&[keys, "endpoint: b:2"]));
+        assert_eq!(addresses(&config), ["b:2"]);
+        assert_has(&config.models[0].skipped[0].why, &[":5: ", cause]);
+        let awaits_key = config.sources.contains(&PathBuf::from("/etc/w/absent"));
+        assert_eq!(awaits_key, keys.contains("api_key_file"));
+    }
+    assert_has(&refusal(&with_refs(&["endpoint: a:1, apis: []", "endpoint: b:2"])), &[".apis"]);
+}
+
+#[test]
 fn a_wrong_file_says_where() {
     let good = with_refs(&["endpoint: a:1"]);
     for (text, parts) in [
