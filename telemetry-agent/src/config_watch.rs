@@ -108,7 +108,22 @@ async fn load(file: PathBuf, current: &Config) -> Result<Config, String> {
     let load = if has_backends { warmroute_config::load } else { warmroute_config::load_partial };
     let loading = tokio::task::spawn_blocking(move || load(&file));
     let loaded = loading.await.map_err(|error| error.to_string())?;
-    loaded.map_err(|error| with_causes(&error))
+    let edit = loaded.map_err(|error| with_causes(&error))?;
+    keeps_served_models(&edit, current)?;
+    Ok(edit)
+}
+
+/// Skipping a served model's last ref would drop its pool, and could send its requests to another.
+fn keeps_served_models(edit: &Config, current: &Config) -> Result<(), String> {
+    for model in edit.models.iter().filter(|model| model.backends.is_empty()) {
+        let name = &model.name;
+        if let Some(broken) = model.skipped.iter().find(|skipped| skipped.broken)
+            && current.models.iter().any(|old| old.name == *name && !old.backends.is_empty())
+        {
+            return Err(format!("model {name:?} would have no usable ref: {}", broken.why));
+        }
+    }
+    Ok(())
 }
 
 async fn fingerprint(file: &Path, sources: &[PathBuf]) -> u64 {

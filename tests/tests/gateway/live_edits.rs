@@ -49,6 +49,22 @@ async fn a_bad_edit_is_reported_and_the_next_good_one_applies() {
 }
 
 #[tokio::test]
+async fn an_edit_that_breaks_a_models_last_ref_is_refused() {
+    let (kept, other) = (serving(MODEL), serving("other"));
+    let good = config([&kept, &other]);
+    let gateway = Gateway::up(&good).await;
+    let problems = async || gateway.admin().status().await["problems"].to_string();
+    let mut broken = good.clone();
+    broken["providers"]["models"][0]["backend_refs"][0]["endpoint"] = "127.0.0.1:80000".into();
+    gateway.edit_config(broken);
+    until("it is a problem", async || problems().await.contains("no usable ref")).await;
+    assert!(gateway.ok(chat("hello")).await.is_from(&kept));
+
+    gateway.edit_config(good);
+    until("the problem ends", async || !problems().await.contains("no usable ref")).await;
+}
+
+#[tokio::test]
 async fn a_config_that_envoy_refuses_is_reported_and_not_met_again_by_a_restart() {
     let [a] = replicas();
     let folder = Folder::default();
