@@ -1,6 +1,8 @@
 //! Keeps the members and the fleet in step with the config, discovery and the Lease.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,6 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 use warmroute_config::{Backend, Config, Source};
 
 use crate::discovery::{Discovery, Found};
+use crate::fleet::Addresses;
 use crate::member::Member;
 use crate::probe::Probe;
 use crate::problems::Reporter;
@@ -77,7 +80,7 @@ impl Membership {
         }
         self.follow_sources(config);
         let awaited = self.sources.values().filter_map(Discovery::awaited_until).max();
-        let found: HashMap<&Source, Arc<[Found]>> = backends(config)
+        let found: Addresses<'_> = backends(config)
             .filter_map(|backend| {
                 Some((&backend.source, self.sources.get(&backend.source)?.found()?))
             })
@@ -116,37 +119,24 @@ impl Membership {
         }
     }
 
-    /// An address that several refs share is scraped once, with the settings of the first.
-    fn follow_members(
-        &mut self,
-        config: &Config,
-        found: &HashMap<&Source, Arc<[Found]>>,
-        now: Instant,
-    ) {
+    fn follow_members(&mut self, config: &Config, found: &Addresses<'_>, now: Instant) {
         let mut before = std::mem::take(&mut self.scraped);
-        for backend in backends(config) {
-            for Found { addr, .. } in
-                found.get(&backend.source).into_iter().flat_map(|found| &**found)
-            {
-                let endpoint = addr.to_string();
-                if self.scraped.contains_key(&endpoint) {
-                    continue;
+        for (addr, backend) in scrape_settings(config, found) {
+            let endpoint = addr.to_string();
+            let scraped = match before.remove(&endpoint) {
+                Some(same) if scrapes_alike(&same.member.backend, &backend) => same,
+                Some(old) => {
+                    self.start(old.member.with_backend(&backend, &self.state), old.joins_by)
                 }
-                let scraped = match before.remove(&endpoint) {
-                    Some(same) if scrapes_alike(&same.member.backend, backend) => same,
-                    Some(old) => {
-                        self.start(old.member.with_backend(backend, &self.state), old.joins_by)
+                None => {
+                    let member = Member::new(addr, &backend, &self.state);
+                    if self.state.is_ready() {
+                        tracing::info!(replica = endpoint, backend = ?backend.name, "replica added");
                     }
-                    None => {
-                        let member = Member::new(*addr, backend, &self.state);
-                        if self.state.is_ready() {
-                            tracing::info!(replica = endpoint, backend = ?backend.name, "replica added");
-                        }
-                        self.start(member, now + FIRST_SCRAPE_WAIT)
-                    }
-                };
-                self.scraped.insert(endpoint, scraped);
-            }
+                    self.start(member, now + FIRST_SCRAPE_WAIT)
+                }
+            };
+            self.scraped.insert(endpoint, scraped);
         }
         for endpoint in before.keys() {
             tracing::info!(replica = endpoint, "replica removed");
@@ -172,6 +162,25 @@ fn backends(config: &Config) -> impl Iterator<Item = &Backend> {
     config.models.iter().flat_map(|model| &model.backends)
 }
 
+/// An address that several refs share is scraped once, with the settings of the first. Its events
+/// come from the first that has `kv_events`.
+fn scrape_settings<'a>(
+    config: &'a Config,
+    found: &Addresses<'_>,
+) -> BTreeMap<SocketAddr, Cow<'a, Backend>> {
+    let mut settings = BTreeMap::<SocketAddr, Cow<'a, Backend>>::new();
+    for backend in backends(config) {
+        for Found { addr, .. } in found.get(&backend.source).into_iter().flat_map(|found| &**found)
+        {
+            let first = settings.entry(*addr).or_insert(Cow::Borrowed(backend));
+            if first.kv_events.is_none() && backend.kv_events.is_some() {
+                first.to_mut().kv_events = backend.kv_events.clone();
+            }
+        }
+    }
+    settings
+}
+
 /// A new name or weight is no reason to detect the engine again or to drop its event stream.
 fn scrapes_alike(old: &Backend, new: &Backend) -> bool {
     old == new || *old == Backend { name: old.name.clone(), weight: old.weight, ..new.clone() }
@@ -180,10 +189,25 @@ fn scrapes_alike(old: &Backend, new: &Backend) -> bool {
 #[cfg(test)]
 mod tests {
     use tokio::net::TcpListener;
+    use warmroute_config::KvEvents;
 
     use super::*;
     use crate::decisions::Decisions;
     use crate::problems::Problems;
+
+    #[test]
+    fn a_shared_address_takes_its_events_from_the_first_ref_that_has_them() {
+        let addr = SocketAddr::from(([127, 0, 0, 1], 1));
+        let mut config = warmroute_config::from_backends(&[addr.to_string()]).unwrap();
+        let mut second = config.models[0].clone();
+        second.backends[0].name = "second".into();
+        second.backends[0].kv_events = Some(KvEvents::Http);
+        config.models.push(second);
+        let first = &config.models[0].backends[0];
+        let listed: Arc<[Found]> = [Found::serving(addr)].into();
+        let settings = scrape_settings(&config, &HashMap::from([(&first.source, listed)]));
+        assert_eq!(*settings[&addr], Backend { kv_events: Some(KvEvents::Http), ..first.clone() });
+    }
 
     #[tokio::test]
     async fn known_replicas_are_scraped_while_a_source_is_silent() {
