@@ -16,7 +16,8 @@ pub(super) fn table(spec: &Spec) -> Value {
     let message = "The gateway has no replicas for this model yet.";
     let no_replicas = openai_error(message, "server_error", "no_replicas");
     let alive = json!({ "status": "ok" });
-    let (status, ready) = if spec.pools.is_empty() { (503, &no_replicas) } else { (200, &alive) };
+    let can_serve = spec.pools.iter().any(|pool| !pool.endpoints.is_empty());
+    let (status, ready) = if can_serve { (200, &alive) } else { (503, &no_replicas) };
     let mut routes = vec![
         health_check("/healthz", 200, &alive),
         health_check("/readyz", status, ready),

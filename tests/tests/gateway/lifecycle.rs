@@ -8,6 +8,7 @@ use std::process::Command;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use serde_json::json;
 use warmroute_sim::replica::{Hold, Replica};
 use warmroute_tests::harness::*;
 
@@ -178,6 +179,22 @@ async fn a_gateway_with_no_config_is_ready_once_its_agent_has_answered() {
     let refusal = gateway.send(chat("hello")).await;
     assert_eq!(refusal.status, 503, "{refusal:?}");
     assert!(refusal.json()["error"]["message"].is_string());
+
+    agent.restart().await;
+    until("it is ready", async || gateway.get("/readyz").await.status == 200).await;
+    assert!(gateway.ok(chat("hello")).await.is_from(&a));
+}
+
+#[tokio::test]
+async fn a_gateway_whose_pools_are_empty_is_not_ready() {
+    let [a] = replicas();
+    let mut agent = Agent::start(config([&a]), &[]).await;
+    agent.process.kill();
+    // A joined gateway leaves discovery to its agent, so no API is called.
+    let model = json!({"name": MODEL, "backend_refs": [{"discovery": {"service": "llm"}}]});
+    let flags = ["--agent", &agent.addr().to_string()];
+    let gateway = Gateway::up_with(json!({"providers": {"models": [model]}}), &flags).await;
+    assert_eq!(gateway.get("/readyz").await.status, 503);
 
     agent.restart().await;
     until("it is ready", async || gateway.get("/readyz").await.status == 200).await;
