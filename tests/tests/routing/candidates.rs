@@ -39,11 +39,17 @@ async fn a_replica_that_serves_another_name_is_reported_and_gets_nothing() {
     let [right] = replicas();
     let wrong = quick(Kind::Vllm, |spec| spec.model = "/models/checkpoint".to_owned());
     let refs = [backend_ref(&right), backend_ref(&wrong)];
-    let config = json!({"providers": {"models": [{"name": MODEL, "backend_refs": refs}]}});
+    let mut config = json!({"providers": {"models": [{"name": MODEL, "backend_refs": refs}]}});
+    config["warmroute"] = json!({"ttl": "2s"});
     let gateway = Gateway::up(config).await;
 
     assert_eq!(shares([&right, &wrong], &gateway.ok_each(uniques(12)).await), [12, 0]);
     gateway.process.until_logged("--served-model-name").await;
+
+    right.set_telemetry(Telemetry::Stalled);
+    wrong.set_telemetry(Telemetry::Stalled);
+    until_reason(&gateway, "stale_telemetry").await;
+    assert_eq!(shares([&right, &wrong], &gateway.ok_each(uniques(20)).await), [20, 0]);
 }
 
 #[tokio::test]

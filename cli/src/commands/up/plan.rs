@@ -152,6 +152,7 @@ impl Plan {
             || backends.any(|access| access.token.is_some() || access.tls.is_some());
         // What Envoy does not know it cannot choose, even when the filter fails open.
         let serving = pool.replicas.iter().filter(|r| r.role != Role::Prefill && !r.cordoned);
+        let some_take_name = serving.clone().any(|replica| takes_a_name(pool, replica));
         for replica in serving {
             let Ok(address) = replica.endpoint.parse() else { continue };
             let access = self.access(pool, replica);
@@ -161,7 +162,12 @@ impl Plan {
             }
             // Data-parallel ranks share an address.
             let endpoint = endpoints.entry(address).or_insert_with(|| endpoint(address, access));
-            endpoint.unserved_paths = self.unserved_paths(replica);
+            // It would answer 404, but stays in the cluster for requests that name what it serves.
+            endpoint.unserved_paths = if some_take_name && !takes_a_name(pool, replica) {
+                self.base.paths.clone()
+            } else {
+                self.unserved_paths(replica)
+            };
             endpoint.weight = endpoint.weight.saturating_add(replica.weight);
         }
         envoy::Pool { id: pool.id.clone(), endpoints: endpoints.into_values().collect() }
@@ -190,6 +196,13 @@ impl Access {
             tls: backend.tls.as_ref().map(upstream_tls).transpose()?,
         })
     }
+}
+
+/// Whether `replica` accepts one of its pool's names, as far as is known.
+fn takes_a_name(pool: &Pool, replica: &Replica) -> bool {
+    let served = &replica.served_models;
+    let is_pools = |name: &String| *name == pool.model || pool.aliases.contains(name);
+    pool.catch_all || served.is_empty() || served.iter().any(is_pools)
 }
 
 fn endpoint(address: SocketAddr, access: Option<&Access>) -> envoy::Endpoint {
