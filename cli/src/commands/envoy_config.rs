@@ -5,7 +5,6 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use warmroute_config::{Config, Source};
-use warmroute_core::fleet::Role;
 
 use super::up::plan::{self, AgentAddress, DEFAULT_ENVOY_ADMIN, DEFAULT_LISTEN, Plan, Site};
 
@@ -43,6 +42,7 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
         agents: args.agent,
         owns_agent: false,
     };
+    site.warn_of_risks(&config);
     let module = plan::load_module(args.filter.as_deref()).with_context(unchanged)?;
     let plan = Plan::new(&site, &config, module).with_context(unchanged)?;
     let fleet = warmroute_agent::resolve_fleet(&config).await;
@@ -68,12 +68,6 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
 /// Files that are written once hold only what the config and DNS say now.
 async fn check_backends(config: &Config, is_update: bool) -> anyhow::Result<()> {
     for model in &config.models {
-        if model.prefill_sidecar && !model.backends.iter().any(|b| b.role == Some(Role::Prefill)) {
-            tracing::warn!(
-                "model {:?} has no ref with `role: prefill`, so Envoy may fail open to any of them",
-                model.name
-            );
-        }
         for backend in &model.backends {
             let Source::Host { host, port } = &backend.source else {
                 anyhow::bail!(

@@ -60,6 +60,26 @@ pub(crate) struct Site {
     pub(crate) owns_agent: bool,
 }
 
+impl Site {
+    /// Warns of what is allowed but risky, whichever command sets the gateway up.
+    pub(crate) fn warn_of_risks(&self, config: &Config) {
+        if !self.envoy_admin.ip().to_canonical().is_loopback() {
+            tracing::warn!("anyone who reaches --envoy-admin can read tokens and stop Envoy");
+        }
+        // Without an agent of its own, it may serve from the listed refs with no roles reported.
+        for model in config.models.iter().filter(|model| model.prefill_sidecar && !self.owns_agent)
+        {
+            let is_listed = model.backends.iter().any(|b| matches!(b.source, Source::Host { .. }));
+            if is_listed && !model.backends.iter().any(|b| b.role == Some(Role::Prefill)) {
+                tracing::warn!(
+                    "model {:?} has no ref with `role: prefill`, so Envoy may fail open to any of them",
+                    model.name
+                );
+            }
+        }
+    }
+}
+
 /// The file given to `--filter`, else the module inside this binary.
 pub(crate) fn load_module(file: Option<&Path>) -> anyhow::Result<Module> {
     let Some(file) = file else {

@@ -70,9 +70,6 @@ impl Stack {
             let (config, file) = (options.agent.config, options.agent.config_file);
             (None, fleet::join(&agents, config, file, stop.clone()).await?)
         };
-        if !options.envoy_admin.ip().is_loopback() {
-            tracing::warn!("anyone who reaches --envoy-admin can read tokens and stop Envoy");
-        }
         let site = Site {
             node: node_name(),
             listen: options.listen,
@@ -80,6 +77,7 @@ impl Stack {
             agents,
             owns_agent: agent.is_some(),
         };
+        site.warn_of_risks(&feeds.config.borrow());
         let mut follower = Follower::start(site, feeds, options.filter, options.workers).await?;
         if agent.is_some() {
             tokio::time::timeout(CONNECT_LIMIT, until_connected(&follower.gateway))
