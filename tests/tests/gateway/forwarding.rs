@@ -162,3 +162,38 @@ async fn hundreds_of_models_are_served_and_follow_edits() {
     gateway.edit_config(with_all_on(&new));
     until("the new replica serves", async || gateway.ok(request.clone()).await.is_from(&new)).await;
 }
+
+/// The values of `key` at any depth.
+fn values_of<'a>(json: &'a Value, key: &str) -> Vec<&'a Value> {
+    let children: Vec<&Value> = match json {
+        Value::Object(fields) => fields.values().collect(),
+        Value::Array(items) => items.iter().collect(),
+        _ => Vec::new(),
+    };
+    let below = children.into_iter().flat_map(|child| values_of(child, key));
+    json.get(key).into_iter().chain(below).collect()
+}
+
+/// Meeting Envoy's defaults would take minutes of silence, or over a thousand streams.
+#[tokio::test]
+async fn envoy_limits_neither_a_replys_time_nor_a_pools_load() {
+    let [a] = replicas();
+    let gateway = Gateway::up(config([&a])).await;
+    let dump = gateway.envoy_admin().get("/config_dump").await.json();
+    for (key, pointer, expected) in [
+        ("stream_idle_timeout", "", json!("0s")),
+        ("route", "/timeout", json!("0s")),
+        ("cluster", "/circuit_breakers/thresholds/0/max_connections", json!(1_000_000)),
+        ("cluster", "/circuit_breakers/thresholds/0/max_pending_requests", json!(1_000_000)),
+        ("cluster", "/circuit_breakers/thresholds/0/max_requests", json!(1_000_000)),
+        ("cluster", "/circuit_breakers/thresholds/0/max_retries", json!(1_000_000)),
+    ] {
+        let mut found = values_of(&dump, key);
+        // Routes and the node also have a `cluster`, which is only a name.
+        found.retain(|value| key != "cluster" || value.is_object());
+        assert!(!found.is_empty(), "no {key}");
+        for value in found {
+            assert_eq!(value.pointer(pointer), Some(&expected), "{key}{pointer}");
+        }
+    }
+}
