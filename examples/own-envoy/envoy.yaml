@@ -1,7 +1,7 @@
 # warmroute in a hand-written Envoy config; docs/envoy.md explains each part.
 #
 #   warmroute agent --config warmroute.yaml
-#   envoy -c envoy.yaml          # with the filter at ./warmroute.wasm
+#   envoy -c envoy.yaml          # with the filter at ./warmroute.wasm: see README.md
 node: { id: own-envoy, cluster: gateway }
 admin:
   address: { socket_address: { address: 127.0.0.1, port_value: 9901 } }
