@@ -14,6 +14,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::extract::ConnectInfo;
+use axum::response::Response;
+use http::header::CONNECTION;
+use http::{HeaderValue, StatusCode, Version};
 use hyper::body::Incoming;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
@@ -181,6 +184,7 @@ impl Site {
         S: AsyncRead + AsyncWrite + Send + Unpin + 'static,
     {
         let known = AtomicBool::new(false);
+        let closing = self.stopping.child_token();
         let service = hyper::service::service_fn(|mut request: http::Request<Incoming>| {
             let verdict = if self.open {
                 Ok(())
@@ -189,14 +193,26 @@ impl Site {
             };
             known.fetch_or(verdict.is_ok(), Ordering::Relaxed);
             request.extensions_mut().insert(ConnectInfo(peer));
-            let routes = self.routes.clone();
+            let (routes, closing) = (self.routes.clone(), closing.clone());
+            let version = request.version();
             async move {
-                match verdict {
+                let mut response = match verdict {
                     Err(refusal) if !credentials::is_health_check(request.uri().path()) => {
-                        Ok::<_, Infallible>(refusal.response(request.headers()))
+                        refusal.response(request.headers())
                     }
-                    _ => routes.oneshot(request).await,
+                    _ => routes.oneshot(request).await?,
+                };
+                // Behind one address for several agents, only a new connection finds the leader.
+                if is_unavailable(&response) {
+                    if version == Version::HTTP_2 {
+                        closing.cancel();
+                    } else {
+                        response
+                            .headers_mut()
+                            .insert(CONNECTION, HeaderValue::from_static("close"));
+                    }
                 }
+                Ok::<_, Infallible>(response)
             }
         });
         let stranger = async {
@@ -208,7 +224,7 @@ impl Site {
             let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
             tokio::select! {
                 served = connection.as_mut() => return served,
-                () = self.stopping.cancelled() => connection.as_mut().graceful_shutdown(),
+                () = closing.cancelled() => connection.as_mut().graceful_shutdown(),
             }
             connection.await
         };
@@ -221,6 +237,13 @@ impl Site {
             true = stranger => {}
         }
     }
+}
+
+/// A gRPC call that is refused outright has its status in the headers.
+fn is_unavailable(response: &Response) -> bool {
+    let grpc = response.headers().get("grpc-status");
+    let grpc = grpc.map(|code| tonic::Code::from_bytes(code.as_bytes()));
+    response.status() == StatusCode::SERVICE_UNAVAILABLE || grpc == Some(tonic::Code::Unavailable)
 }
 
 fn http_server() -> auto::Builder<TokioExecutor> {

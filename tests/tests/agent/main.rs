@@ -2,5 +2,6 @@
 
 mod edits;
 mod gateways;
+mod kubernetes;
 mod picker;
 mod security;
