@@ -5,6 +5,9 @@ use std::io::IsTerminal;
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::LevelFilter;
 
+/// The Kubernetes client logs each retry of a failed call, which the agent reports once.
+const DEFAULT_FILTER: &str = "info,kube_runtime=error,kube_client::client::builder=off";
+
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Format {
     Text,
@@ -21,10 +24,10 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) fn init(&self) {
+        let chosen = std::env::var("WARMROUTE_LOG").ok().filter(|chosen| !chosen.is_empty());
         let filter = EnvFilter::builder()
             .with_default_directive(LevelFilter::INFO.into())
-            .with_env_var("WARMROUTE_LOG")
-            .from_env_lossy();
+            .parse_lossy(chosen.as_deref().unwrap_or(DEFAULT_FILTER));
         let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
         match self.log_format {
             Format::Text => {

@@ -145,7 +145,7 @@ async fn follow_kubernetes(target: KubeDiscovery, reporter: Reporter, latest: Ar
         latest.set([]);
         tokio::time::sleep(FIRST_RETRY).await;
     };
-    reporter.clear();
+    let _reporting = AbortOnDropHandle::new(tokio::spawn(reporter.follow(cluster.faults())));
     let cancel = CancellationToken::new();
     let _stop_watching = cancel.clone().drop_guard();
     let mut endpoints = cluster.watch(target, cancel);

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
+use tokio::sync::watch;
+
 use crate::lock;
 
 /// The standing faults, by the part of the agent that found them.
@@ -43,6 +45,17 @@ impl Reporter {
         let before = before.unwrap_or_default();
         for fault in faults.iter().filter(|fault| before.binary_search(fault).is_err()) {
             tracing::warn!("{fault}");
+        }
+    }
+
+    /// Takes this part's faults from `faults`, for as long as that has a sender.
+    pub(crate) async fn follow(self, mut faults: watch::Receiver<Vec<String>>) {
+        loop {
+            let current = faults.borrow_and_update().clone();
+            self.set(current);
+            if faults.changed().await.is_err() {
+                return;
+            }
         }
     }
 

@@ -205,14 +205,18 @@ pub async fn start(options: Options) -> Result<Running, Error> {
         probe::Limits { timeout: options.probe_timeout, concurrency: options.probe_concurrency };
     let probe = Probe::new(state.clone(), options.probe.map(|_| limits));
     let candidacy = CancellationToken::new();
+    let mut tasks = JoinSet::new();
     let election = match &options.lease {
-        Some(lease) => Some(Cluster::connect().await?.lead(lease, candidacy.clone())),
+        Some(lease) => {
+            let cluster = Cluster::connect().await?;
+            tasks.spawn(state.reporter().follow(cluster.faults()));
+            Some(cluster.lead(lease, candidacy.clone()))
+        }
         None => None,
     };
     let leader =
         election.as_ref().map_or_else(|| watch::channel(true).1, |held| held.leading.clone());
 
-    let mut tasks = JoinSet::new();
     tasks.spawn(membership::run(state.clone(), probe.clone(), leader));
     tasks.spawn(hub::keep_publishing(state.clone()));
     tasks.spawn(hub::keep_time(state.clone()));

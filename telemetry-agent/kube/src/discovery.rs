@@ -12,16 +12,17 @@ use warmroute_config::{KubeDiscovery, KubeTarget};
 
 use crate::endpoints::{self, Endpoint, Listing, PodPorts};
 use crate::follow::Follower;
-use crate::trouble::Trouble;
+use crate::trouble::{Faults, Trouble};
 
 pub(crate) async fn run(
     client: Client,
+    faults: Faults,
     target: KubeDiscovery,
     sender: watch::Sender<Option<Vec<Endpoint>>>,
 ) {
     let namespace = target.namespace.as_deref().unwrap_or(client.default_namespace()).to_owned();
-    let scope = Scope { client, namespace, target };
-    let trouble = Trouble::new(format!("find every replica of {}", scope.target));
+    let scope = Scope { client, faults, namespace, target };
+    let trouble = Trouble::new(format!("find every replica of {}", scope.target), &scope.faults);
     let mut out = Publisher { sender, trouble };
     match &scope.target.target {
         KubeTarget::Service(name) => scope.follow_service(name, &mut out).await,
@@ -74,6 +75,7 @@ struct PoolPort {
 
 struct Scope {
     client: Client,
+    faults: Faults,
     namespace: String,
     target: KubeDiscovery,
 }
@@ -85,7 +87,7 @@ impl Scope {
             watcher::Config::default().labels(&format!("kubernetes.io/service-name={name}"));
         let port = self.target.port.clone();
         let reduce = move |slice: &_| endpoints::of_slice(slice, port.as_deref());
-        let mut slices = Follower::new(api, filter, &self.target, reduce);
+        let mut slices = Follower::new(api, filter, &self.target, &self.faults, reduce);
         loop {
             out.publish(slices.changed().await, "it has no EndpointSlice; does the Service exist?");
         }
@@ -95,7 +97,9 @@ impl Scope {
         let labels: Vec<_> = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
         let api = Api::namespaced(self.client.clone(), &self.namespace);
         let filter = watcher::Config::default().labels(&labels.join(","));
-        Follower::new(api, filter, &self.target, move |pod| endpoints::of_pod(pod, &ports))
+        Follower::new(api, filter, &self.target, &self.faults, move |pod| {
+            endpoints::of_pod(pod, &ports)
+        })
     }
 
     /// Follows the pool, and the pods that its current selector matches.
@@ -104,10 +108,11 @@ impl Scope {
         let resource = ApiResource::from_gvk(&kind);
         let api = Api::namespaced_with(self.client.clone(), &self.namespace, &resource);
         let filter = watcher::Config::default().fields(&format!("metadata.name={name}"));
-        let mut pools = Follower::new(api, filter, &self.target, |pool: &DynamicObject| {
-            let spec = PoolSpec::deserialize(&pool.data["spec"]).ok();
-            spec.filter(|spec| !spec.selector.match_labels.is_empty())
-        });
+        let mut pools =
+            Follower::new(api, filter, &self.target, &self.faults, |pool: &DynamicObject| {
+                let spec = PoolSpec::deserialize(&pool.data["spec"]).ok();
+                spec.filter(|spec| !spec.selector.match_labels.is_empty())
+            });
         let mut current = None;
         loop {
             let pods_changed = async {

@@ -11,7 +11,7 @@ use kube::{Api, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout};
 
-use crate::trouble::{Trouble, explain};
+use crate::trouble::{Faults, Trouble, explain};
 
 /// How long the server keeps one watch open.
 pub(crate) const WATCH_SECONDS: u32 = 60;
@@ -42,6 +42,7 @@ where
         api: Api<K>,
         filter: watcher::Config,
         what: &impl std::fmt::Display,
+        faults: &Faults,
         reduce: impl Fn(&K) -> T + Send + 'static,
     ) -> Self {
         Self {
@@ -51,7 +52,7 @@ where
             listing: BTreeMap::new(),
             retry: FIRST_RETRY,
             retry_at: Instant::now(),
-            trouble: Trouble::new(format!("watch {what}")),
+            trouble: Trouble::new(format!("watch {what}"), faults),
         }
     }
 

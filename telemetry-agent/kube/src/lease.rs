@@ -16,7 +16,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
-use crate::trouble::{Trouble, explain};
+use crate::trouble::{Faults, Trouble, explain};
 
 const LEASE_SECONDS: u16 = 15;
 /// How long a renewal lets the leader go on, counted from before it was sent.
@@ -34,7 +34,12 @@ pub struct Election {
     pub released: JoinHandle<()>,
 }
 
-pub(crate) fn elect(client: Client, name: &str, stop: CancellationToken) -> Election {
+pub(crate) fn elect(
+    client: Client,
+    faults: Faults,
+    name: &str,
+    stop: CancellationToken,
+) -> Election {
     let (sender, leading) = watch::channel(false);
     // A restarted container has its old host name, and two agents may share a host.
     let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "warmroute".into());
@@ -45,7 +50,7 @@ pub(crate) fn elect(client: Client, name: &str, stop: CancellationToken) -> Elec
         seen: None,
     };
     let released = tokio::spawn(async move {
-        stop.run_until_cancelled(candidate.campaign(&sender)).await;
+        stop.run_until_cancelled(candidate.campaign(&sender, &faults)).await;
         sender.send_replace(false);
         if !matches!(timeout(CALL_TIMEOUT, candidate.release()).await, Ok(Ok(()))) {
             tracing::warn!(lease = candidate.name, "cannot give up the Lease; it will expire");
@@ -63,7 +68,7 @@ struct Candidate {
 }
 
 impl Candidate {
-    async fn campaign(&mut self, leading: &watch::Sender<bool>) {
+    async fn campaign(&mut self, leading: &watch::Sender<bool>, faults: &Faults) {
         let name = self.name.clone();
         let announce = |now: bool| {
             if *leading.borrow() != now {
@@ -71,7 +76,7 @@ impl Candidate {
                 tracing::info!(lease = name, "{}", if now { "leading" } else { "standing by" });
             }
         };
-        let mut trouble = Trouble::new(format!("use the Lease {name}"));
+        let mut trouble = Trouble::new(format!("use the Lease {name}"), faults);
         let mut lead_until = Instant::now();
         let mut pause = Duration::ZERO;
         loop {

@@ -30,6 +30,7 @@ pub struct Error(#[source] Cause);
 #[derive(Clone)]
 pub struct Cluster {
     client: kube::Client,
+    faults: trouble::Faults,
 }
 
 impl Cluster {
@@ -58,7 +59,7 @@ impl Cluster {
         config.connect_timeout = Some(Duration::from_secs(5));
         // The server ends each watch before this, so a longer silence is a dead connection.
         config.read_timeout = Some(Duration::from_secs(u64::from(follow::WATCH_SECONDS) + 15));
-        Ok(Self { client: config.try_into()? })
+        Ok(Self { client: config.try_into()?, faults: trouble::Faults::default() })
     }
 
     /// Follows the replicas that `target` lists, in address order, until `stop`.
@@ -71,13 +72,18 @@ impl Cluster {
         stop: CancellationToken,
     ) -> watch::Receiver<Option<Vec<Endpoint>>> {
         let (sender, receiver) = watch::channel(None);
-        let task = discovery::run(self.client.clone(), target, sender);
+        let task = discovery::run(self.client.clone(), self.faults.clone(), target, sender);
         tokio::spawn(stop.run_until_cancelled_owned(task));
         receiver
     }
 
+    /// What is wrong with its watches and elections now. Logging these is left to the caller.
+    pub fn faults(&self) -> watch::Receiver<Vec<String>> {
+        self.faults.subscribe()
+    }
+
     /// Competes for the Lease `name` in this client's own namespace, until `stop`.
     pub fn lead(&self, name: &str, stop: CancellationToken) -> Election {
-        lease::elect(self.client.clone(), name, stop)
+        lease::elect(self.client.clone(), self.faults.clone(), name, stop)
     }
 }

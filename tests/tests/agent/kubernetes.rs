@@ -77,3 +77,19 @@ async fn a_gateway_that_a_standby_refuses_reconnects_and_finds_the_leader() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_refused_watch_and_lease_are_standing_problems_that_are_logged_once() {
+    let folder = Folder::default();
+    let model = json!({"name": MODEL, "backend_refs": [{"discovery": {"service": "llm"}}]});
+    let config = json!({"providers": {"models": [model]}});
+    let kubeconfig = forbidding_api(&folder).await;
+    let agent = agent_with(&kubeconfig, &folder, &config, &["--lease=agent"]).await;
+    let admin = Admin::new(agent.url("admin").unwrap());
+    for fault in ["cannot watch Service llm", "cannot use the Lease agent"] {
+        until(fault, async || admin.status().await["problems"].to_string().contains(fault)).await;
+        agent.until_logged(fault).await;
+        assert_eq!(agent.log().matches(fault).count(), 1);
+    }
+    assert!(!agent.log().contains("error with 403"), "{}", agent.log());
+}
