@@ -1,6 +1,7 @@
 //! Follows the addresses behind each backend's source.
 
 use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -45,8 +46,10 @@ pub(crate) struct Discovery {
     _task: Option<AbortOnDropHandle<()>>,
 }
 
+#[derive(Default)]
 struct Latest {
     found: Mutex<Option<Arc<[Found]>>>,
+    has_failed: AtomicBool,
     changed: Arc<Notify>,
 }
 
@@ -57,12 +60,19 @@ impl Latest {
             self.changed.notify_one();
         }
     }
+
+    /// Ends the wait for a first answer, without claiming that there are no replicas.
+    fn fail(&self) {
+        if !self.has_failed.swap(true, Ordering::Relaxed) {
+            self.changed.notify_one();
+        }
+    }
 }
 
 impl Discovery {
     pub(crate) fn start(source: &Source, state: &Arc<State>) -> Self {
         let changed = state.fleet_changed.clone();
-        let latest = Arc::new(Latest { found: Mutex::default(), changed });
+        let latest = Arc::new(Latest { changed, ..Latest::default() });
         let task = match source.clone() {
             Source::Host { host, port } => match dns::literal(&host, port) {
                 Some(addr) => {
@@ -85,16 +95,21 @@ impl Discovery {
     /// One that never answers.
     #[cfg(test)]
     pub(crate) fn silent() -> Self {
-        let latest = Arc::new(Latest { found: Mutex::default(), changed: Arc::default() });
+        let latest = Arc::new(Latest::default());
         Self { latest, deadline: Instant::now() + Duration::from_secs(3600), _task: None }
     }
 
     /// When to stop waiting for its first answer, while that is still worth waiting for.
     pub(crate) fn awaited_until(&self) -> Option<Instant> {
-        (self.found().is_none() && Instant::now() < self.deadline).then_some(self.deadline)
+        (self.is_silent() && Instant::now() < self.deadline).then_some(self.deadline)
     }
 
-    /// The last known addresses; `None` until the source has answered or failed once.
+    /// Whether it has neither answered nor failed.
+    pub(crate) fn is_silent(&self) -> bool {
+        self.found().is_none() && !self.latest.has_failed.load(Ordering::Relaxed)
+    }
+
+    /// The last known addresses; `None` until the source has answered.
     pub(crate) fn found(&self) -> Option<Arc<[Found]>> {
         lock(&self.latest.found).clone()
     }
@@ -104,7 +119,11 @@ async fn follow_name(host: String, port: u16, state: Arc<State>, latest: Arc<Lat
     let mut name = Name { host, addresses: Vec::new(), reporter: state.reporter() };
     loop {
         name.update(dns::resolve(&name.host, port, &name.addresses).await);
-        latest.set(name.addresses.iter().copied().map(Found::serving));
+        if name.addresses.is_empty() {
+            latest.fail();
+        } else {
+            latest.set(name.addresses.iter().copied().map(Found::serving));
+        }
         let period = state.config().resolve_period;
         let wait = if name.addresses.is_empty() { period.min(FIRST_RETRY) } else { period };
         tokio::time::sleep(wait).await;
@@ -142,7 +161,7 @@ async fn follow_kubernetes(target: KubeDiscovery, reporter: Reporter, latest: Ar
             Ok(cluster) => break cluster,
             Err(error) => reporter.set([with_causes(&error)]),
         }
-        latest.set([]);
+        latest.fail();
         tokio::time::sleep(FIRST_RETRY).await;
     };
     let _reporting = AbortOnDropHandle::new(tokio::spawn(reporter.follow(cluster.faults())));

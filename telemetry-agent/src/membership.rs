@@ -17,7 +17,7 @@ use crate::member::Member;
 use crate::probe::Probe;
 use crate::problems::Reporter;
 use crate::state::{Members, State};
-use crate::{fleet, hub, scrape};
+use crate::{fleet, gaps, hub, scrape};
 
 /// A new replica joins the fleet after its first scrape, which may show it to be prefill-only or
 /// to have ranks. One that is slow to answer joins after this long.
@@ -99,9 +99,12 @@ impl Membership {
             let joined = self.scraped.get(endpoint).filter(|scraped| scraped.has_joined(now));
             joined.map(|scraped| scraped.member.profile())
         });
-        self.state.set_membership(self.members(), fleet);
-        let silent = self.sources.keys().filter(|source| !found.contains_key(source));
-        faults.extend(silent.map(|source| format!("the replicas of {source} are not known yet")));
+        let with_gaps = gaps::mark(fleet.clone(), config, &found);
+        self.state.set_membership(self.members(), fleet, with_gaps);
+        let silent = self.sources.iter().filter(|(_, discovery)| discovery.is_silent());
+        faults.extend(
+            silent.map(|(source, _)| format!("the replicas of {source} are not known yet")),
+        );
         self.reporter.set(faults);
         if leading && next_join.is_none() && !self.state.is_ready() {
             hub::publish_signals(&self.state);

@@ -28,7 +28,8 @@ const RETRY: Duration = Duration::from_millis(500);
 type FleetSender = watch::Sender<Option<Arc<Fleet>>>;
 
 /// Follows the first of `agents` (each a `host:port`) that answers, and returns to an earlier one
-/// when it is back. The last fleet stays while none answers.
+/// when it is back. The last fleet stays while none answers. Pass each through
+/// [`fill_gaps`](crate::fill_gaps) before use.
 pub fn watch_fleet(
     agents: Vec<String>,
     security: &AgentSecurity,

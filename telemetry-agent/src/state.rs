@@ -38,6 +38,7 @@ pub(crate) struct State {
     started: Instant,
     config: watch::Receiver<Arc<Config>>,
     fleet: watch::Sender<Arc<Fleet>>,
+    fleet_with_gaps: watch::Sender<Arc<Fleet>>,
     members: Mutex<Arc<Members>>,
     leader: AtomicBool,
     ready: watch::Sender<bool>,
@@ -60,6 +61,7 @@ impl State {
             started: Instant::now(),
             config,
             fleet: watch::Sender::default(),
+            fleet_with_gaps: watch::Sender::default(),
             members: Mutex::default(),
             leader: AtomicBool::new(false),
             ready: watch::Sender::new(false),
@@ -100,6 +102,11 @@ impl State {
 
     pub(crate) fn watch_fleet(&self) -> watch::Receiver<Arc<Fleet>> {
         self.fleet.subscribe()
+    }
+
+    /// The fleet as watchers get it: see [`crate::gaps`].
+    pub(crate) fn watch_fleet_with_gaps(&self) -> watch::Receiver<Arc<Fleet>> {
+        self.fleet_with_gaps.subscribe()
     }
 
     pub(crate) fn members(&self) -> Vec<Arc<Member>> {
@@ -149,8 +156,11 @@ impl State {
         self.problems.reporter()
     }
 
-    pub(crate) fn set_membership(&self, members: Members, fleet: Fleet) {
+    pub(crate) fn set_membership(&self, members: Members, fleet: Fleet, with_gaps: Fleet) {
         *lock(&self.members) = Arc::new(members);
+        if **self.fleet_with_gaps.borrow() != with_gaps {
+            self.fleet_with_gaps.send_replace(Arc::new(with_gaps));
+        }
         if **self.fleet.borrow() != fleet {
             self.router().set_fleet(fleet.clone(), self.now());
             self.fleet.send_replace(Arc::new(fleet));

@@ -55,7 +55,7 @@ pub(super) async fn everything(state: &State, link: &Link, outbound: &Outbound) 
 
 /// Feeds a watcher until it leaves or the agent stops leading.
 pub(super) async fn fleet_only(state: &State, outbound: &Outbound) {
-    let mut fleet = state.watch_fleet();
+    let mut fleet = state.watch_fleet_with_gaps();
     let mut sent = None;
     let feed = async {
         while let Ok(slot) = outbound.reserve().await {

@@ -7,6 +7,7 @@ use http::StatusCode;
 use serde_json::{Value, json};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
+use warmroute_sim::replica::{Kind, Spec};
 use warmroute_tests::harness::*;
 
 /// Starts an API that forbids everything, and gives a kubeconfig that names it.
@@ -92,4 +93,27 @@ async fn a_refused_watch_and_lease_are_standing_problems_that_are_logged_once() 
         assert_eq!(agent.log().matches(fault).count(), 1);
     }
     assert!(!agent.log().contains("error with 403"), "{}", agent.log());
+}
+
+#[tokio::test]
+async fn an_agent_that_cannot_list_a_ref_leaves_gateways_its_replicas_and_serves_the_rest() {
+    let ([known], folder) = (replicas(), Folder::default());
+    let other = replica(Spec { model: "other".into(), ..Spec::quick(Kind::Vllm) });
+    let mut first = Agent::start(config([&known]), &[]).await;
+    let (address, target) = service(first.addr()).await;
+    let gateway = Gateway::launch(Folder::default(), &["--agent", &address]).await;
+    until("it serves", async || gateway.send(chat("hello")).await.is_from(&known)).await;
+
+    let mut config = config([&known, &other]);
+    config["providers"]["models"][0]["backend_refs"][0]["discovery"] = json!({"service": "llm"});
+    let second = agent_with(&folder.path("no-kubeconfig"), &folder, &config, &[]).await;
+    target.send_replace(second.addr("listen"));
+    first.process.kill();
+    until("the other model serves", async || {
+        let reply = gateway.send(chat("hello").with("model", "other")).await;
+        reply.is_from(&other) && reply.freshness() == "fresh"
+    })
+    .await;
+    let replies = gateway.ok_each(vec![chat("hello"); 4]).await;
+    assert_eq!(shares([&known], &replies), [4]);
 }

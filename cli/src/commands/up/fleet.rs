@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
-use warmroute_agent::resolve_fleet;
+use warmroute_agent::{fill_gaps, resolve_fleet};
 use warmroute_config::{AgentSecurity, Config};
 use warmroute_core::fleet::Fleet;
 
@@ -86,7 +86,10 @@ impl Remote {
     }
 
     async fn fleet_or_listed(&mut self, config: &Config) -> Arc<Fleet> {
-        self.last = self.fleet.borrow_and_update().clone().or(self.last.take());
+        let watched = self.fleet.borrow_and_update().clone();
+        if let Some(watched) = watched {
+            self.last = Some(Arc::new(fill_gaps(&watched, self.last.as_deref())));
+        }
         match &self.last {
             Some(fleet) => fleet.clone(),
             None => Arc::new(resolve_fleet(config).await),
