@@ -19,8 +19,9 @@ pub(crate) enum Outcome {
     Hosted(String),
     /// It has no address, which is valid in a semantic-router file.
     NoAddress,
-    /// Its address is wrong. That stops the load only if nothing else is usable.
-    BadAddress(Error),
+    /// Its address is wrong, or it lacks a variable or a key file. That stops the load only if
+    /// nothing else is usable.
+    Broken(Error),
 }
 
 impl Ref {
@@ -45,7 +46,7 @@ impl Loader<'_> {
         let protocol = written.protocol.as_ref().filter(|protocol| !protocol.is_empty());
         let by_protocol = match protocol.map(|protocol| protocol.parse(is_https)).transpose() {
             Ok(https) => https,
-            Err(error) => return Ok(Outcome::BadAddress(error)),
+            Err(error) => return Ok(Outcome::Broken(error)),
         };
         let by_scheme = any_url.and_then(|address| address.https);
         let https = by_scheme.or(by_protocol).unwrap_or(written.tls.is_some());
@@ -53,7 +54,7 @@ impl Loader<'_> {
             (Some(watched), _) => Source::Kubernetes(discovery(watched)?),
             (None, Some(text)) => match text.parse(Address::of_server) {
                 Ok(address) => address.source(https),
-                Err(error) => return Ok(Outcome::BadAddress(error)),
+                Err(error) => return Ok(Outcome::Broken(error)),
             },
             (None, None) => return Ok(Outcome::NoAddress),
         };
@@ -69,6 +70,7 @@ impl Loader<'_> {
         }
         self.warn_of_rewrites(written);
         let worker = |text: &Text| Ok(text.parse(Address::of_server)?.url(https));
+        let events = written.kv_events.as_ref().map(|events| kv_events(events, &source));
         Ok(Outcome::Usable(Box::new(Backend {
             name: name.to_owned(),
             source,
@@ -80,7 +82,7 @@ impl Loader<'_> {
             apis: written.apis.as_ref().map(At::not_empty).transpose()?.map(<[_]>::to_vec),
             context_length: written.context_length.as_ref().map(At::positive).transpose()?,
             workers: written.workers.iter().flatten().map(worker).collect::<Result<_, _>>()?,
-            kv_events: written.kv_events.as_ref().map(kv_events).transpose()?,
+            kv_events: events.transpose()?,
             dcgm: written.dcgm.as_ref().map(dcgm).transpose()?,
             token: self.api_key(written)?,
             tls,
@@ -122,7 +124,7 @@ fn metrics_url(written: &Text) -> Result<String, Error> {
     Ok(address.url(false))
 }
 
-fn kv_events(written: &ShortOr<format::KvEvents>) -> Result<KvEvents, Error> {
+fn kv_events(written: &ShortOr<format::KvEvents>, source: &Source) -> Result<KvEvents, Error> {
     let (endpoint, replay_port, topic) = match written {
         ShortOr::Short(endpoint) => (endpoint, None, None),
         ShortOr::Full(full) => (&full.endpoint, full.replay_port.as_ref(), full.topic.clone()),
@@ -137,9 +139,19 @@ fn kv_events(written: &ShortOr<format::KvEvents>) -> Result<KvEvents, Error> {
     let authority = endpoint.strip_prefix("tcp://").unwrap_or(endpoint);
     // The engine's own setting is a bind address, and is accepted as it is.
     let address = Address::parse(&authority.replacen('*', "0.0.0.0", 1)).map_err(|_| wrong())?;
+    let port = address.port.filter(|_| address.https.is_none()).ok_or_else(wrong)?;
+    // A ref can stand for several replicas, and each publishes only its own cache.
+    let host = match (address.host.trim_end_matches('.'), source) {
+        ("0.0.0.0" | "::", _) => None,
+        (named, Source::Host { host, .. }) if named == host.trim_end_matches('.') => None,
+        (_, Source::Host { .. }) => Some(address.host.clone()),
+        (_, Source::Kubernetes(_)) => {
+            return Err(endpoint.error("each discovered pod has its own; use `tcp://*:PORT`"));
+        }
+    };
     Ok(KvEvents::Zmq {
-        port: address.port.filter(|_| address.https.is_none()).ok_or_else(wrong)?,
-        host: Some(address.host).filter(|host| host != "0.0.0.0" && host != "::"),
+        host,
+        port,
         replay_port: replay_port.map(At::positive).transpose()?,
         topic: topic.unwrap_or_default(),
     })

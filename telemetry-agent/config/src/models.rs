@@ -10,7 +10,7 @@ use crate::format::{self, ModelCard, Ref};
 use crate::hosted::Dialect;
 use crate::load::Loader;
 use crate::model::{Backend, Model, Skipped, Source};
-use crate::overlay::ref_name;
+use crate::overlay::{ref_name, ref_names};
 use crate::suggest::quote;
 use crate::value::{ShortOr, Text};
 
@@ -93,12 +93,20 @@ impl Loader<'_> {
         dialect: Dialect,
     ) -> Result<Vec<&'w Text>, Error> {
         let mut upstream_names = Vec::new();
-        for (index, at) in written.backend_refs.iter().flatten().enumerate() {
-            let name = ref_name(at, index);
+        let refs = written.backend_refs.as_deref().unwrap_or_default();
+        for (index, (at, name)) in refs.iter().zip(ref_names(refs)).enumerate() {
+            if name != ref_name(at, index) {
+                let message = format!("an earlier ref has its name, so it is {}", quote(&name));
+                self.warnings.push(at.note(message));
+            }
             if let Some(given) = at.name.as_ref().filter(|given| !given.is_empty()) {
                 given.required()?;
             }
-            let outcome = self.backend(&name, at, dialect)?;
+            let outcome = match self.backend(&name, at, dialect) {
+                Err(error) if error.is_in_surroundings() => Outcome::Broken(error),
+                outcome => outcome?,
+            };
+            let broken = matches!(outcome, Outcome::Broken(_));
             if !matches!(outcome, Outcome::Hosted(_)) {
                 upstream_names.extend(upstream_name(written, at, dialect));
             }
@@ -109,13 +117,13 @@ impl Loader<'_> {
                 },
                 Outcome::Hosted(why) => why,
                 Outcome::NoAddress => at.note("has no `endpoint`, `base_url` or `discovery`"),
-                Outcome::BadAddress(error) => {
+                Outcome::Broken(error) => {
                     let why = error.to_string();
-                    self.bad_address.get_or_insert(error);
+                    self.first_broken.get_or_insert(error);
                     why
                 }
             };
-            model.skipped.push(Skipped { name, why });
+            model.skipped.push(Skipped { name, why, broken });
         }
         Ok(upstream_names)
     }

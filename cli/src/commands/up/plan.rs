@@ -1,6 +1,6 @@
 //! Turns a config and a fleet into what the Envoy crate takes.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -60,6 +60,26 @@ pub(crate) struct Site {
     pub(crate) owns_agent: bool,
 }
 
+impl Site {
+    /// Warns of what is allowed but risky, whichever command sets the gateway up.
+    pub(crate) fn warn_of_risks(&self, config: &Config) {
+        if !self.envoy_admin.ip().to_canonical().is_loopback() {
+            tracing::warn!("anyone who reaches --envoy-admin can read tokens and stop Envoy");
+        }
+        // Without an agent of its own, it may serve from the listed refs with no roles reported.
+        for model in config.models.iter().filter(|model| model.prefill_sidecar && !self.owns_agent)
+        {
+            let is_listed = model.backends.iter().any(|b| matches!(b.source, Source::Host { .. }));
+            if is_listed && !model.backends.iter().any(|b| b.role == Some(Role::Prefill)) {
+                tracing::warn!(
+                    "model {:?} has no ref with `role: prefill`, so Envoy may fail open to any of them",
+                    model.name
+                );
+            }
+        }
+    }
+}
+
 /// The file given to `--filter`, else the module inside this binary.
 pub(crate) fn load_module(file: Option<&Path>) -> anyhow::Result<Module> {
     let Some(file) = file else {
@@ -74,6 +94,8 @@ pub(crate) struct Plan {
     base: Spec,
     /// By pool id.
     backends: HashMap<String, Vec<Access>>,
+    /// The pools with a broken ref, whose replicas may need credentials that were not loaded.
+    broken: HashSet<String>,
 }
 
 /// How to reach one backend's replicas.
@@ -95,7 +117,9 @@ impl Plan {
             let access = model.backends.iter().map(Access::new).collect::<anyhow::Result<_>>()?;
             backends.insert(pool_id(&model.name), access);
         }
-        Ok(Self { base: base_spec(site, config, module)?, backends })
+        let broken = config.models.iter().filter(|model| model.skipped.iter().any(|it| it.broken));
+        let broken = broken.map(|model| pool_id(&model.name)).collect();
+        Ok(Self { base: base_spec(site, config, module)?, backends, broken })
     }
 
     pub(crate) fn module(&self) -> &Module {
@@ -144,9 +168,11 @@ impl Plan {
     fn pool(&self, pool: &Pool) -> envoy::Pool {
         let mut endpoints = BTreeMap::<SocketAddr, envoy::Endpoint>::new();
         let mut backends = self.backends.get(&pool.id).into_iter().flatten();
-        let is_guarded = backends.any(|access| access.token.is_some() || access.tls.is_some());
+        let is_guarded = self.broken.contains(&pool.id)
+            || backends.any(|access| access.token.is_some() || access.tls.is_some());
         // What Envoy does not know it cannot choose, even when the filter fails open.
         let serving = pool.replicas.iter().filter(|r| r.role != Role::Prefill && !r.cordoned);
+        let some_take_name = serving.clone().any(|replica| takes_a_name(pool, replica));
         for replica in serving {
             let Ok(address) = replica.endpoint.parse() else { continue };
             let access = self.access(pool, replica);
@@ -156,7 +182,12 @@ impl Plan {
             }
             // Data-parallel ranks share an address.
             let endpoint = endpoints.entry(address).or_insert_with(|| endpoint(address, access));
-            endpoint.unserved_paths = self.unserved_paths(replica);
+            // It would answer 404, but stays in the cluster for requests that name what it serves.
+            endpoint.unserved_paths = if some_take_name && !takes_a_name(pool, replica) {
+                self.base.paths.clone()
+            } else {
+                self.unserved_paths(replica)
+            };
             endpoint.weight = endpoint.weight.saturating_add(replica.weight);
         }
         envoy::Pool { id: pool.id.clone(), endpoints: endpoints.into_values().collect() }
@@ -185,6 +216,13 @@ impl Access {
             tls: backend.tls.as_ref().map(upstream_tls).transpose()?,
         })
     }
+}
+
+/// Whether `replica` accepts one of its pool's names, as far as is known.
+fn takes_a_name(pool: &Pool, replica: &Replica) -> bool {
+    let served = &replica.served_models;
+    let is_pools = |name: &String| *name == pool.model || pool.aliases.contains(name);
+    pool.catch_all || served.is_empty() || served.iter().any(is_pools)
 }
 
 fn endpoint(address: SocketAddr, access: Option<&Access>) -> envoy::Endpoint {
