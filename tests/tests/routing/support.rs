@@ -96,6 +96,10 @@ pub(crate) async fn until_reason(gateway: &Gateway, reason: &str) -> Reply {
 
 /// Restarts a replica for the first time, and waits for the filter to know.
 pub(crate) async fn restart(gateway: &Gateway, replica: &Replica) {
+    // A simulated restart is instant, so only counters that were seen to rise can show it.
+    let scraped =
+        async || !gateway.admin().replica(replica.addr()).await["prefix_hit_rate"].is_null();
+    until("its work is scraped", scraped).await;
     replica.restart().unwrap();
     let seen = async || gateway.admin().replica(replica.addr()).await["epoch"] != 0;
     until("the restart is seen", seen).await;
