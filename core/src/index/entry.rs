@@ -70,6 +70,10 @@ impl Entry {
         self.holders.is_empty()
     }
 
+    pub(super) fn is_for(&self, key: Key) -> bool {
+        self.key == key && !self.is_vacant()
+    }
+
     pub(super) fn live_holders<'a>(
         &'a self,
         replicas: &'a Replicas,

@@ -1,5 +1,5 @@
-//! A fixed table in which each key has one small set of places, as in a CPU's cache. Every worker
-//! repeats every write, and here a write is one probe that never rehashes or sweeps.
+//! A table in which each key has one small set of places, as in a CPU's cache. Every worker repeats
+//! every write, and here a write is one probe, with no sweep when the table is full.
 
 use std::cmp::Reverse;
 
@@ -7,7 +7,8 @@ use super::entry::{Entry, Key};
 use crate::replicas::{Replicas, Slot};
 
 const WAYS: usize = 7;
-const SETS: usize = 500;
+/// The sets that a shard grows through. Each count divides the next, so growing only splits sets.
+const SIZES: [usize; 4] = [4, 20, 100, 500];
 /// Bounds the keys that many replicas hold.
 const MAX_HOLDERS: usize = 10_000;
 
@@ -15,25 +16,24 @@ type Set = [Entry; WAYS];
 
 #[derive(Debug, Default)]
 pub(super) struct Shard {
-    /// Empty until the first write.
     sets: Vec<Set>,
     keys: usize,
     holders: usize,
     version: u32,
 }
 
-fn set_of(key: Key) -> usize {
+fn set_of(key: Key, sets: usize) -> usize {
     let scattered = key.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
-    ((scattered * SETS as u64) >> 32) as usize
+    ((scattered * sets as u64) >> 32) as usize
 }
 
-/// The place to give a new key: one that no replica holds any more, or else the oldest.
+/// A place in `set` that no replica holds any more or, as the error, the oldest.
 #[inline]
-fn victim(set: &Set, version: u32, replicas: &Replicas) -> usize {
+fn free_place(set: &Set, version: u32, replicas: &Replicas) -> Result<usize, usize> {
     let is_dead = |entry: &Entry| entry.live_holders(replicas).next().is_none();
     match set.iter().enumerate().max_by_key(|(_, entry)| version.wrapping_sub(entry.touched)) {
-        Some((oldest, entry)) if is_dead(entry) => oldest,
-        oldest => set.iter().position(is_dead).or(oldest.map(|(at, _)| at)).unwrap_or(0),
+        Some((oldest, entry)) if is_dead(entry) => Ok(oldest),
+        oldest => set.iter().position(is_dead).ok_or(oldest.map_or(0, |(at, _)| at)),
     }
 }
 
@@ -47,19 +47,27 @@ impl Shard {
     }
 
     pub(super) fn get(&self, key: Key) -> Option<&Entry> {
-        self.sets.get(set_of(key))?.iter().find(|entry| entry.key == key && !entry.is_vacant())
+        self.set(key)?.iter().find(|entry| entry.is_for(key))
     }
 
     pub(super) fn get_mut(&mut self, key: Key) -> Option<&mut Entry> {
-        let set = self.sets.get_mut(set_of(key))?;
-        set.iter_mut().find(|entry| entry.key == key && !entry.is_vacant())
+        self.set_mut(key)?.iter_mut().find(|entry| entry.is_for(key))
+    }
+
+    fn set(&self, key: Key) -> Option<&Set> {
+        self.sets.get(set_of(key, self.sets.len()))
+    }
+
+    fn set_mut(&mut self, key: Key) -> Option<&mut Set> {
+        let at = set_of(key, self.sets.len());
+        self.sets.get_mut(at)
     }
 
     /// Reads from each cache line of the set that `key` belongs to.
     #[inline]
     pub(super) fn touch(&self, key: Key) -> u64 {
         let fold = |set: &Set| set.iter().step_by(2).fold(0, |sum, entry| sum ^ entry.key.0);
-        self.sets.get(set_of(key)).map_or(0, fold)
+        self.set(key).map_or(0, fold)
     }
 
     /// Lets `change` edit the entry for `key`, which is vacant if the key is new.
@@ -70,19 +78,16 @@ impl Shard {
         replicas: &Replicas,
         change: impl FnOnce(&mut Entry) -> T,
     ) -> Option<T> {
-        if self.sets.is_empty() {
-            self.sets = vec![Set::default(); SETS];
-        }
-        self.version = self.version.wrapping_add(1);
-        let set = self.sets.get_mut(set_of(key))?;
-        let known = set.iter().position(|entry| entry.key == key && !entry.is_vacant());
-        let at = known.unwrap_or_else(|| victim(set, self.version, replicas));
-        let entry = set.get_mut(at)?;
+        let version = self.version.wrapping_add(1);
+        self.version = version;
+        let known = self.set(key).and_then(|set| set.iter().position(|entry| entry.is_for(key)));
+        let at = known.unwrap_or_else(|| self.make_room(key, replicas));
+        let entry = self.set_mut(key)?.get_mut(at)?;
         let before = entry.holders.len();
         if known.is_none() {
             *entry = Entry { key, ..Entry::default() };
         }
-        entry.touched = self.version;
+        entry.touched = version;
         let result = change(entry);
         let after = entry.holders.len();
         self.recount(before, after);
@@ -90,6 +95,32 @@ impl Shard {
             self.trim(replicas);
         }
         Some(result)
+    }
+
+    /// The place in its set for a new key. A live entry makes way only once the shard is full-grown.
+    #[inline]
+    fn make_room(&mut self, key: Key, replicas: &Replicas) -> usize {
+        loop {
+            match self.set(key).map_or(Err(0), |set| free_place(set, self.version, replicas)) {
+                Err(_) if self.grow() => {}
+                Ok(at) | Err(at) => return at,
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn grow(&mut self) -> bool {
+        let Some(size) = SIZES.into_iter().find(|size| *size > self.sets.len()) else {
+            return false;
+        };
+        let old = std::mem::replace(&mut self.sets, vec![Set::default(); size]);
+        for entry in old.into_iter().flatten().filter(|entry| !entry.is_vacant()) {
+            let mut places = self.set_mut(entry.key).into_iter().flatten();
+            if let Some(place) = places.find(|place| place.is_vacant()) {
+                *place = entry;
+            }
+        }
+        true
     }
 
     pub(super) fn forget(&mut self, key: Key, slot: Slot) {
