@@ -9,7 +9,8 @@ lint-rust: wasm-target $(TOOLS)/conda/lint/installed
 	cargo fmt --all --check
 	cargo fmt --check --manifest-path fuzz/Cargo.toml
 	$(LINT_CONDA)/cargo-deny --locked check licenses sources
-	cargo clippy --locked --package warmroute-filter --target wasm32-wasip1 -- --deny warnings
+	cargo clippy --locked --package warmroute-filter --package warmroute-floor \
+		--target wasm32-wasip1 -- --deny warnings
 	@$(call add-target,wasm32-wasip2)
 	cargo clippy --locked --package warmroute-component --target wasm32-wasip2 -- --deny warnings
 	cargo clippy --locked --workspace --all-targets -- --deny warnings

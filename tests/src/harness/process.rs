@@ -31,6 +31,13 @@ pub fn warmroute_command() -> Command {
     )
 }
 
+/// The resident memory of a process, in MiB, where Linux accounts it.
+pub fn resident_mib(pid: Pid) -> Option<f64> {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let kib = status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?;
+    Some(kib.trim_end_matches("kB").trim().parse::<f64>().ok()? / 1024.0)
+}
+
 /// A command that runs Envoy.
 pub fn envoy_command() -> Command {
     Command::new(std::env::var_os("ENVOY_BIN").unwrap_or_else(|| "envoy".into()))

@@ -173,12 +173,7 @@ async fn memory_is_flat_across_swaps() {
     let fleet = replicas::<3>();
     let swapper = Swapper::up(&fleet).await;
     let vms = swapper.live_vms().await;
-    let resident_mib = || {
-        let status = fs::read_to_string(format!("/proc/{}/status", envoy_pid(&swapper.gateway)));
-        let status = status.unwrap();
-        let kib = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
-        kib.trim().trim_end_matches(" kB").parse::<f64>().unwrap() / 1024.0
-    };
+    let resident_mib = || resident_mib(envoy_pid(&swapper.gateway)).unwrap();
     println!("swaps  chats  Envoy's resident MiB (2 workers, simulated replicas)");
     println!("{:5}  {:5}  {:.0}", 0, 0, resident_mib());
     let mut samples = Vec::new();

@@ -16,6 +16,8 @@ use warmroute_tests::harness::MODEL;
 use crate::backend::STREAM_HEADER;
 
 const CONNECTIONS: u64 = 64;
+/// A stream mostly waits for its next token, so it takes more of them to saturate a gateway.
+const STREAMS: u64 = 400;
 const TURN_BYTES: usize = 4_096;
 /// Replaced in each request, so that everything after the system prompt is new to the index.
 const NONCE: &str = "################";
@@ -72,7 +74,7 @@ impl Load {
     ) -> anyhow::Result<Tally> {
         let until = Instant::now() + duration;
         let mut connections = JoinSet::new();
-        for _ in 0..CONNECTIONS {
+        for _ in 0..if self.streamed { STREAMS } else { CONNECTIONS } {
             connections.spawn(self.clone().connection(gateway, until));
         }
         connections.join_all().await.into_iter().try_fold(Tally::default(), |sum, tally| {

@@ -13,7 +13,7 @@ use subject::{Cpu, Subject};
 
 const WORKERS: usize = 2;
 const REPLICAS: usize = 8;
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 11;
 const ROUND: Duration = Duration::from_secs(2);
 const KB: usize = 1_000;
 
@@ -38,10 +38,10 @@ fn row(measure: &str, figures: &str, value: f64, unit: &str, target: f64) {
     println!("| {measure} | {figures} | {value:.2}{unit} | {target}{unit}, {verdict} |");
 }
 
-fn against_plain(measure: &str, [plain, ours]: [Cpu; 2], target: f64) {
+fn against_plain(measure: &str, [plain, floor, ours]: [Cpu; 3], target: f64) {
     let figures = format!(
-        "plain {:.1} µs; Envoy {:.1} + agent {:.1} µs",
-        plain.envoy, ours.envoy, ours.agent
+        "plain {:.1} µs; host calls alone {:.1} µs; Envoy {:.1} + agent {:.1} µs",
+        plain.envoy, floor.envoy, ours.envoy, ours.agent
     );
     row(measure, &figures, ours.total() / plain.total(), "x", target);
 }
@@ -54,8 +54,9 @@ async fn pair(replicas: &backend::Backends, workers: usize) -> anyhow::Result<(S
 async fn sizes() -> anyhow::Result<()> {
     let replicas = backend::start(REPLICAS).await?;
     let (plain, ours) = pair(&replicas, WORKERS).await?;
+    let floor = Subject::floor(&replicas.addresses, WORKERS).await?;
     for size in [1, 16, 128] {
-        let costs = compare([&plain, &ours], &Load::new(size * KB, false)).await?;
+        let costs = compare([&plain, &floor, &ours], &Load::new(size * KB, false)).await?;
         against_plain(&format!("CPU a request, {size} KB"), costs, 1.5);
     }
     Ok(())
@@ -64,7 +65,8 @@ async fn sizes() -> anyhow::Result<()> {
 async fn chunks() -> anyhow::Result<()> {
     let replicas = backend::start(REPLICAS).await?;
     let (plain, ours) = pair(&replicas, WORKERS).await?;
-    let costs = compare([&plain, &ours], &Load::new(KB, true)).await?;
+    let floor = Subject::floor(&replicas.addresses, WORKERS).await?;
+    let costs = compare([&plain, &floor, &ours], &Load::new(KB, true)).await?;
     let per_chunk = costs.map(|cpu| cpu.since(Cpu::default(), backend::CHUNKS as f64));
     against_plain("CPU a streamed chunk", per_chunk, 1.3);
     Ok(())

@@ -1,20 +1,23 @@
 //! The gateways under measurement, and their CPU time as Linux accounts it.
 
-use std::fs;
 use std::net::SocketAddr;
 use std::time::Duration;
+use std::{env, fs};
 
 use anyhow::{Context, ensure};
 use nix::unistd::Pid;
-use serde_json::json;
+use serde_json::{Value, json};
 use warmroute_tests::harness::{
-    Folder, Gateway, MODEL, Process, envoy_command, http_client, until_some,
+    Folder, Gateway, MODEL, Process, envoy_command, http_client, resident_mib, until_some,
+    warmroute_command,
 };
 
 use crate::load::Load;
 
+const ANY_PORT: &str = "127.0.0.1:0";
+
 pub(crate) enum Subject {
-    Plain { envoy: Process, listen: SocketAddr },
+    Alone { envoy: Process, listen: SocketAddr, _folder: Folder },
     Warmroute(Box<Gateway>),
 }
 
@@ -48,43 +51,60 @@ fn cpu_micros(pid: Pid) -> anyhow::Result<f64> {
     Ok(nanos.sum::<f64>() / 1e3)
 }
 
+fn config(replicas: &[SocketAddr]) -> Value {
+    let refs = Vec::from_iter(replicas.iter().map(|address| json!({"endpoint": address})));
+    json!({"providers": {"models": [{"name": MODEL, "backend_refs": refs}]}})
+}
+
 impl Subject {
     /// The router filter alone, with least request.
     pub(crate) async fn plain(replicas: &[SocketAddr], workers: usize) -> anyhow::Result<Self> {
-        let folder = Folder::default();
-        let any_port = ([127, 0, 0, 1], 0).into();
+        let (folder, any_port) = (Folder::default(), ANY_PORT.parse()?);
         let bootstrap = warmroute_envoy::plain::bootstrap(any_port, any_port, replicas);
+        folder.write("envoy.json", bootstrap.to_string());
+        Self::envoy_alone(folder, workers).await
+    }
+
+    /// warmroute's Envoy config, with a module that makes the same host calls and computes nothing.
+    pub(crate) async fn floor(replicas: &[SocketAddr], workers: usize) -> anyhow::Result<Self> {
+        let module = env::var("FLOOR_WASM").context("no FLOOR_WASM: use `make bench-overhead`")?;
+        let folder = Folder::default();
+        let written = warmroute_command()
+            .args(["envoy-config", "--listen", ANY_PORT, "--envoy-admin", ANY_PORT])
+            .args(["--config", &folder.write("config.yaml", config(replicas).to_string())])
+            .args(["--filter", &module, "--out", &folder.path("")])
+            .output()?;
+        ensure!(written.status.success(), "{}", String::from_utf8_lossy(&written.stderr));
+        Self::envoy_alone(folder, workers).await
+    }
+
+    async fn envoy_alone(folder: Folder, workers: usize) -> anyhow::Result<Self> {
         let admin_file = folder.path("admin");
         let envoy = Process::spawn(
             envoy_command()
-                .args([
-                    "-c",
-                    &folder.write("envoy.json", bootstrap.to_string()),
-                    "--disable-hot-restart",
-                ])
+                .args(["-c", &folder.path("envoy.json"), "--disable-hot-restart"])
                 .args(["--concurrency", &workers.to_string(), "--admin-address-path", &admin_file]),
         );
         let client = http_client().build()?;
-        let listen = until_some("plain Envoy listens", async || {
+        let listen = until_some("Envoy listens", async || {
             let admin = fs::read_to_string(&admin_file).ok()?;
             let listeners = client.get(format!("http://{admin}/listeners")).send().await.ok()?;
             listeners.text().await.ok()?.trim().split_once("::")?.1.parse().ok()
         });
-        Ok(Self::Plain { listen: listen.await, envoy })
+        Ok(Self::Alone { listen: listen.await, envoy, _folder: folder })
     }
 
     /// `warmroute up` with default settings, which record every decision.
     pub(crate) async fn warmroute(replicas: &[SocketAddr], workers: usize) -> Self {
-        let refs = Vec::from_iter(replicas.iter().map(|address| json!({"endpoint": address})));
-        let config = json!({"providers": {"models": [{"name": MODEL, "backend_refs": refs}]}});
-        let gateway = Gateway::up_with(config, &["--workers", &workers.to_string()]).await;
+        let gateway =
+            Gateway::up_with(config(replicas), &["--workers", &workers.to_string()]).await;
         gateway.until_fresh().await;
         Self::Warmroute(Box::new(gateway))
     }
 
     pub(crate) fn cpu(&self) -> anyhow::Result<Cpu> {
         match self {
-            Self::Plain { envoy, .. } => Ok(Cpu { envoy: cpu_micros(envoy.pid())?, agent: 0.0 }),
+            Self::Alone { envoy, .. } => Ok(Cpu { envoy: cpu_micros(envoy.pid())?, agent: 0.0 }),
             Self::Warmroute(gateway) => {
                 let envoy = *gateway.process.children().first().context("`up` has no Envoy")?;
                 Ok(Cpu { envoy: cpu_micros(envoy)?, agent: cpu_micros(gateway.process.pid())? })
@@ -95,15 +115,13 @@ impl Subject {
     /// The resident memory of the agent's process, in MiB.
     pub(crate) fn agent_memory(&self) -> Option<f64> {
         let Self::Warmroute(gateway) = self else { return None };
-        let status = fs::read_to_string(format!("/proc/{}/status", gateway.process.pid())).ok()?;
-        let kib = status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?;
-        Some(kib.trim_end_matches("kB").trim().parse::<f64>().ok()? / 1024.0)
+        resident_mib(gateway.process.pid())
     }
 
     /// The CPU that one request costs under `load`.
     pub(crate) async fn measure(&self, load: &Load, duration: Duration) -> anyhow::Result<Cpu> {
         let listen = match self {
-            Self::Plain { listen, .. } => *listen,
+            Self::Alone { listen, .. } => *listen,
             Self::Warmroute(gateway) => gateway.addr(),
         };
         let before = self.cpu()?;
