@@ -37,9 +37,9 @@ impl Default for Weights {
     fn default() -> Self {
         Self {
             uncached: 4.0,
-            contention: 0.1,
-            resident: 0.01,
-            recent: 0.03,
+            contention: 0.15,
+            resident: 0.005,
+            recent: 0.01,
             kv_pressure: 50_000.0,
             adapter_load: 8_000.0,
         }
