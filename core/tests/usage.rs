@@ -57,7 +57,9 @@ fn chat_usage(prompt: u32, cached: u32, output: u32) -> Value {
 fn recorded_replies_give_their_known_usage() {
     let samples = concat!(env!("CARGO_MANIFEST_DIR"), "/../../shared/samples");
     if !std::path::Path::new(samples).is_dir() {
-        return println!("skipped: there are no samples at {samples}");
+        use std::io::Write;
+        // The test runner hides what `eprintln!` writes.
+        return writeln!(std::io::stderr(), "skipped: there are no samples at {samples}").unwrap();
     }
     for (file, api, expected) in [
         ("engines/vllm-usage-null-details.json", Api::Chat, tokens(25, None, 1024)),

@@ -19,5 +19,7 @@ pub use agent::Agent;
 pub use client::{Reply, Request, Stream, chat, http_client, text};
 pub use fleet::{MODEL, backend_ref, config, replica, replicas, shares};
 pub use gateway::Gateway;
-pub use process::{Folder, Process, built, envoy_command, resident_mib, warmroute_command};
+pub use process::{
+    Folder, Process, built, envoy_command, resident_mib, say_skipped, warmroute_command,
+};
 pub use wait::{until, until_eq, until_some};

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use warmroute_config::{Config, load, load_partial};
@@ -11,7 +12,8 @@ fn samples() -> Option<PathBuf> {
     let folder =
         Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/samples/semantic-router");
     if !folder.is_dir() {
-        eprintln!("skipped: no samples in {}", folder.display());
+        // The test runner hides what `eprintln!` writes.
+        writeln!(std::io::stderr(), "skipped: no samples in {}", folder.display()).unwrap();
     }
     folder.is_dir().then_some(folder)
 }

@@ -1,6 +1,7 @@
 //! Real engines' output, which is kept outside the repository, gives the values known for it.
 
 use serde_json::{Value, json};
+use warmroute_tests::harness::say_skipped;
 
 use crate::{in_repository, warmroute};
 
@@ -76,7 +77,7 @@ fn expectations() -> Vec<(&'static str, Value)> {
 fn every_sample_gives_its_known_values() {
     let samples = in_repository("../shared/samples");
     if !samples.is_dir() {
-        return println!("skipped: there is no {}", samples.display());
+        return say_skipped(&format!("there is no {}", samples.display()));
     }
     for (file, expected) in expectations() {
         let found = warmroute(&["inspect", "--json", samples.join(file).to_str().unwrap()]).json();

@@ -110,7 +110,7 @@ async fn one_address_that_serves_two_models_has_one_load() {
 #[tokio::test]
 async fn ipv6_and_ipv4_replicas_are_both_used_and_each_address_counts_once() {
     if std::net::TcpListener::bind("[::1]:0").is_err() {
-        return println!("skipped: this machine has no IPv6 loopback");
+        return say_skipped("this machine has no IPv6 loopback");
     }
     let six = quick(Kind::Vllm, |spec| spec.listen = "[::1]:0".parse().unwrap());
     let [four] = replicas();
