@@ -14,6 +14,8 @@ lint-rust: wasm-target $(TOOLS)/conda/lint/installed
 	@$(call add-target,wasm32-wasip2)
 	cargo clippy --locked --package warmroute-component --target wasm32-wasip2 -- --deny warnings
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
+	cargo clippy --locked --manifest-path fuzz/Cargo.toml --no-default-features \
+		--target-dir $(TARGET) -- --deny warnings
 
 lint-scripts: $(TOOLS)/python/lint/installed $(TOOLS)/conda/lint/installed
 	$(LINT_CONDA)/shellcheck .ci/run $$(git ls-files '*.sh')
