@@ -38,8 +38,8 @@ impl Default for Weights {
         Self {
             uncached: 4.0,
             contention: 0.15,
-            resident: 0.005,
-            recent: 0.01,
+            resident: 0.01,
+            recent: 0.02,
             kv_pressure: 50_000.0,
             adapter_load: 8_000.0,
         }
