@@ -65,10 +65,10 @@ impl Index {
             let Some(shard) = self.shards.get_mut(shard_of(key)) else { continue };
             shard.write(key, all, |entry| {
                 // Known marks after the last new one, such as an adapter's key, are no fork.
-                if entry.is_vacant() {
-                    fork = last_known;
-                } else {
+                if entry.in_use {
                     last_known = Some(key);
+                } else {
+                    fork = last_known;
                 }
                 entry.hold(holder, cache);
                 entry.sharers = entry.sharers.saturating_add(in_flight.into());
@@ -112,7 +112,7 @@ impl Index {
         self.shards.get(shard).map_or(0, Shard::version)
     }
 
-    /// The live entries of a shard, in an order that makes an importer evict the same ones.
+    /// The live entries of a shard, oldest first, so that an importer evicts the same ones.
     pub(crate) fn export(&self, shard: usize, replicas: &Replicas) -> IndexShard {
         let mut out = IndexShard::default();
         let mut positions = HashMap::new();

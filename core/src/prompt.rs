@@ -33,13 +33,14 @@ fn grid() -> impl FnMut(&Mark) -> bool {
 }
 
 /// The marks that the index may know. Every stored prompt left its grid there, so nothing is known
-/// from the grid's mark after the last known one.
+/// far past the last known mark of the grid. One more step allows for a mark that was evicted.
 fn within_reach<'a>(scope: u64, marks: &'a [Mark], index: &Index) -> &'a [Mark] {
     let mut on_grid = grid();
     let steps: SmallVec<[_; 32]> =
         marks.iter().enumerate().filter(|(_, mark)| on_grid(mark)).collect();
     let unknown = steps.iter().rev().take_while(|(_, mark)| index.get(key(scope, mark)).is_none());
-    unknown.last().and_then(|(at, _)| marks.get(..*at)).unwrap_or(marks)
+    let beyond = steps.get(steps.len() - unknown.count() + 1);
+    beyond.and_then(|(at, _)| marks.get(..*at)).unwrap_or(marks)
 }
 
 /// The keys under which to remember a prompt. Only a few dozen are stored, because every worker of

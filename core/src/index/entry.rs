@@ -42,13 +42,15 @@ impl Holder {
         cache.written.wrapping_sub(self.0) & Self::STAMP_MASK
     }
 
-    /// Its replica, unless that has evicted `key` or restarted since.
+    /// False once its replica has evicted `key` or restarted.
+    fn is_alive(self, key: Key, cache: &CacheClock) -> bool {
+        let age = self.age(cache);
+        age < cache.written - cache.floor && (key.is_pin() || age < cache.capacity)
+    }
+
+    /// Its replica, while it is alive.
     fn replica(self, key: Key, replicas: &Replicas) -> Option<&ReplicaState> {
-        replicas.get(self.slot()).filter(|state| {
-            let age = self.age(&state.cache);
-            age < state.cache.written - state.cache.floor
-                && (key.is_pin() || age < state.cache.capacity)
-        })
+        replicas.get(self.slot()).filter(|state| self.is_alive(key, &state.cache))
     }
 }
 
@@ -63,15 +65,13 @@ pub(crate) struct Entry {
     pub(crate) sharers: u16,
     /// How many prompts have gone their own way from here. An importer counts afresh.
     pub(crate) branches: u8,
+    /// It outlasts its holders, so that its counts and the marks after it are not lost with them.
+    pub(super) in_use: bool,
 }
 
 impl Entry {
-    pub(super) fn is_vacant(&self) -> bool {
-        self.holders.is_empty()
-    }
-
     pub(super) fn is_for(&self, key: Key) -> bool {
-        self.key == key && !self.is_vacant()
+        self.key == key && self.in_use
     }
 
     pub(super) fn live_holders<'a>(
@@ -93,21 +93,19 @@ impl Entry {
         self.holders.shrink_to_fit();
     }
 
-    /// Adds `holder`, unless its replica has used the key more recently. Says whether it is new.
+    /// Adds `holder`, unless its replica has used the key more recently. Says whether that is news.
     #[inline]
     pub(super) fn hold(&mut self, holder: Holder, cache: &CacheClock) -> bool {
-        if self.is_vacant() || self.key.is_pin() {
+        if self.holders.is_empty() || self.key.is_pin() {
             self.holders = SmallVec::from_buf([holder]);
             return true;
         }
         match self.holders.binary_search_by_key(&holder.slot(), |known| known.slot()) {
             Ok(at) => {
-                if let Some(known) = self.holders.get_mut(at)
-                    && holder.age(cache) < known.age(cache)
-                {
-                    *known = holder;
-                }
-                false
+                let older = |known: &&mut Holder| holder.age(cache) < known.age(cache);
+                let Some(known) = self.holders.get_mut(at).filter(older) else { return false };
+                let replaced = std::mem::replace(known, holder);
+                !replaced.is_alive(self.key, cache) && holder.is_alive(self.key, cache)
             }
             Err(at) => {
                 self.holders.insert(at, holder);

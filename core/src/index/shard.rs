@@ -27,11 +27,16 @@ fn set_of(key: Key, sets: usize) -> usize {
     ((scattered * sets as u64) >> 32) as usize
 }
 
-/// A place in `set` that no replica holds any more or, as the error, the oldest.
+/// A place in `set` that nothing needs any more or, as the error, the oldest.
 #[inline]
 fn free_place(set: &Set, version: u32, replicas: &Replicas) -> Result<usize, usize> {
-    let is_dead = |entry: &Entry| entry.live_holders(replicas).next().is_none();
-    match set.iter().enumerate().max_by_key(|(_, entry)| version.wrapping_sub(entry.touched)) {
+    let is_dead =
+        |entry: &Entry| entry.sharers == 0 && entry.live_holders(replicas).next().is_none();
+    // A lost mark has neighbours, but a lost pin can fail a request, so pins age more slowly.
+    let age = |entry: &Entry| {
+        version.wrapping_sub(entry.touched) / if entry.key.is_pin() { 4 } else { 1 }
+    };
+    match set.iter().enumerate().max_by_key(|(_, entry)| age(entry)) {
         Some((oldest, entry)) if is_dead(entry) => Ok(oldest),
         oldest => set.iter().position(is_dead).ok_or(oldest.map_or(0, |(at, _)| at)),
     }
@@ -70,7 +75,7 @@ impl Shard {
         self.set(key).map_or(0, fold)
     }
 
-    /// Lets `change` edit the entry for `key`, which is vacant if the key is new.
+    /// Lets `change` edit the entry for `key`, which is not yet in use if the key is new.
     #[inline]
     pub(super) fn write<T>(
         &mut self,
@@ -89,6 +94,7 @@ impl Shard {
         }
         entry.touched = version;
         let result = change(entry);
+        entry.in_use = true;
         let after = entry.holders.len();
         self.recount(before, after);
         if self.holders >= MAX_HOLDERS {
@@ -114,9 +120,9 @@ impl Shard {
             return false;
         };
         let old = std::mem::replace(&mut self.sets, vec![Set::default(); size]);
-        for entry in old.into_iter().flatten().filter(|entry| !entry.is_vacant()) {
+        for entry in old.into_iter().flatten().filter(|entry| entry.in_use) {
             let mut places = self.set_mut(entry.key).into_iter().flatten();
-            if let Some(place) = places.find(|place| place.is_vacant()) {
+            if let Some(place) = places.find(|place| !place.in_use) {
                 *place = entry;
             }
         }
@@ -150,18 +156,15 @@ impl Shard {
             if self.holders + entry.holders.len() > MAX_HOLDERS * 3 / 4 {
                 *entry = Entry::default();
             }
-            self.keys += usize::from(!entry.is_vacant());
+            self.keys += entry.holders.len().min(1);
             self.holders += entry.holders.len();
         }
     }
 
-    /// Every entry, oldest first within each set.
-    pub(super) fn entries(&self) -> impl Iterator<Item = &Entry> {
-        let in_use = self.sets.iter().filter(|set| !set.iter().all(Entry::is_vacant));
-        in_use.flat_map(|set| {
-            let mut entries = set.each_ref();
-            entries.sort_unstable_by_key(|entry| Reverse(self.version.wrapping_sub(entry.touched)));
-            entries
-        })
+    /// The entries in use, oldest first.
+    pub(super) fn entries(&self) -> Vec<&Entry> {
+        let mut entries = Vec::from_iter(self.sets.iter().flatten().filter(|entry| entry.in_use));
+        entries.sort_unstable_by_key(|entry| Reverse(self.version.wrapping_sub(entry.touched)));
+        entries
     }
 }

@@ -152,3 +152,38 @@ fn keys_on_many_replicas_are_bounded_too_and_the_newest_stay() {
     assert!((450_000..=640_000).contains(&held), "{held}");
     assert!(bench.cached_on(7, &prompt) >= 1_000);
 }
+
+#[test]
+fn a_prompt_that_is_cached_again_after_it_expired_here_is_news() {
+    let (mut ours, mut theirs) = (Bench::new(1), peer(1));
+    let prompt = chat(1, 4_000);
+    theirs.serve(&prompt);
+    serve_elsewhere(&mut theirs, 0, 1, 10_000_000);
+    assert_eq!(theirs.cached_on(0, &prompt), 0);
+    ours.serve(&prompt);
+    assert!(copy_index(&ours, &mut theirs));
+    assert!(theirs.cached_on(0, &prompt) >= 1_000);
+}
+
+#[test]
+fn sessions_outlast_most_of_an_index_of_newer_marks() {
+    let mut bench = Bench::new(2);
+    for key in 0..500 {
+        bench.router.apply(&Change::Pinned { key: key << 1, replica: id(1) }, bench.now);
+    }
+    (0..3_300).for_each(|seed| serve_elsewhere(&mut bench, 0, seed, 1));
+    let entries = (0..SHARDS).flat_map(|at| bench.router.export_shard(at).entries);
+    let pins = entries.filter(|entry| entry.hash < 1_000).count();
+    assert!(pins >= 490, "{pins}");
+}
+
+#[test]
+fn one_failed_request_leaves_the_rest_of_a_prompt_that_it_shared_known() {
+    let mut bench = Bench::new(1);
+    let document = text(1, 40_000);
+    let healthy = chat_with("m", &[&document, "first question"]);
+    bench.serve(&healthy);
+    let failing = bench.start(&chat_with("m", &[&document, "another question"]));
+    bench.complete(failing, 500);
+    assert!(bench.cached_on(0, &healthy) >= 10_000);
+}
