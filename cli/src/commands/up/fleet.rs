@@ -61,6 +61,8 @@ struct Remote {
     security: AgentSecurity,
     fleet: watch::Receiver<Option<Arc<Fleet>>>,
     last: Option<Arc<Fleet>>,
+    /// Whether `last` is an agent's, not the config's.
+    has_heard: bool,
     _connection: DropGuard,
 }
 
@@ -72,6 +74,7 @@ impl Remote {
             addresses,
             security: security.clone(),
             last: None,
+            has_heard: false,
             _connection: stop.drop_guard(),
         })
     }
@@ -79,7 +82,9 @@ impl Remote {
     fn use_credentials(&mut self, security: &AgentSecurity) {
         if *security != self.security {
             match Self::connect(self.addresses.clone(), security) {
-                Ok(fresh) => *self = Self { last: self.last.take(), ..fresh },
+                Ok(fresh) => {
+                    *self = Self { last: self.last.take(), has_heard: self.has_heard, ..fresh }
+                }
                 Err(error) => tracing::error!("{error:#}; the previous credentials stay"),
             }
         }
@@ -87,12 +92,12 @@ impl Remote {
 
     async fn fleet_or_listed(&mut self, config: &Config) -> Arc<Fleet> {
         let watched = self.fleet.borrow_and_update().clone();
-        if let Some(watched) = watched {
-            self.last = Some(Arc::new(fill_gaps(&watched, self.last.as_deref())));
-        }
-        match &self.last {
-            Some(fleet) => fleet.clone(),
-            None => Arc::new(resolve_fleet(config).await),
-        }
+        self.has_heard |= watched.is_some();
+        let fleet = match (watched, self.last.clone()) {
+            (Some(watched), last) => Arc::new(fill_gaps(&watched, last.as_deref())),
+            (None, Some(last)) if self.has_heard => last,
+            (None, _) => Arc::new(resolve_fleet(config).await),
+        };
+        self.last.insert(fleet).clone()
     }
 }
