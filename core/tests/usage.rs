@@ -59,7 +59,8 @@ fn recorded_replies_give_their_known_usage() {
     if !std::path::Path::new(samples).is_dir() {
         use std::io::Write;
         // The test runner hides what `eprintln!` writes.
-        return writeln!(std::io::stderr(), "skipped: there are no samples at {samples}").unwrap();
+        let _ = writeln!(std::io::stderr(), "skipped: there are no samples at {samples}");
+        return;
     }
     for (file, api, expected) in [
         ("engines/vllm-usage-null-details.json", Api::Chat, tokens(25, None, 1024)),

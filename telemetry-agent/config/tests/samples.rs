@@ -13,7 +13,7 @@ fn samples() -> Option<PathBuf> {
         Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/samples/semantic-router");
     if !folder.is_dir() {
         // The test runner hides what `eprintln!` writes.
-        writeln!(std::io::stderr(), "skipped: no samples in {}", folder.display()).unwrap();
+        let _ = writeln!(std::io::stderr(), "skipped: no samples in {}", folder.display());
     }
     folder.is_dir().then_some(folder)
 }
