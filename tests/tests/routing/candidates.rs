@@ -31,6 +31,9 @@ async fn each_api_goes_only_to_engines_that_serve_it_even_when_failing_open() {
 
     fleet.iter().for_each(|replica| replica.set_telemetry(Telemetry::Stalled));
     until_reason(&gateway, "stale_telemetry").await;
+    // Replicas go stale one by one, and the last fresh Triton rightly gets all that it can serve.
+    let is_stale = async || gateway.ok(generate("generate")).await.reason() == "stale_telemetry";
+    until("both Tritons are stale", is_stale).await;
     assert_sorted_by_api().await;
 }
 
