@@ -119,8 +119,7 @@ fn the_index_is_bounded_and_keeps_the_newest() {
 fn what_a_busy_replica_has_evicted_makes_way_before_an_older_prompt_that_is_still_cached() {
     let mut bench = Bench::new(2);
     let prompt = chat(1, 4_000);
-    let flight = bench.start_on(1, &prompt);
-    bench.complete(flight, 200);
+    bench.serve_on(1, &prompt);
     (0..20_000).for_each(|seed| serve_elsewhere(&mut bench, 0, seed, 10_000));
     assert!(bench.cached_on(1, &prompt) >= 1_000);
 }
@@ -144,8 +143,7 @@ fn keys_on_many_replicas_are_bounded_too_and_the_newest_stay() {
     for seed in 0..300 {
         (0..REPLICAS).for_each(|replica| serve_elsewhere(&mut bench, replica, seed, 1));
         if seed == 250 {
-            let flight = bench.start_on(7, &prompt);
-            bench.complete(flight, 200);
+            bench.serve_on(7, &prompt);
         }
     }
     let held: usize = (0..SHARDS).map(|at| bench.router.export_shard(at).entries.len()).sum();
