@@ -7,7 +7,7 @@ use crate::change::{Change, Charge, Outcome, Ticket};
 use crate::decision::{Decision, DecisionRecord, Served};
 use crate::fleet::ReplicaId;
 use crate::pick::{Pick, Placement, RESPONSE_SCOPE};
-use crate::pools::Member;
+use crate::state::pools::Member;
 use crate::request::Usage;
 use crate::router::Router;
 use crate::{Millis, elapsed, headers, mix};

@@ -11,27 +11,25 @@
     clippy::string_slice
 )]
 
-pub mod change;
+// The contract.
 pub mod decision;
 pub mod fleet;
-pub mod flight;
-pub mod head;
 pub mod headers;
-pub mod hold;
-mod index;
-mod ledger;
 pub mod observation;
-pub mod pick;
-pub mod policy;
-mod pools;
-mod prompt;
-pub mod refusal;
-mod replicas;
 pub mod request;
-pub mod router;
-pub mod scan;
 pub mod settings;
-pub mod usage;
+
+// A request's life.
+pub mod flight;
+
+// The layers under it.
+mod http;
+mod routing;
+mod state;
+
+pub use http::{head, hold, refusal, scan, usage};
+pub use routing::{pick, policy};
+pub use state::{change, router};
 
 /// Milliseconds on the caller's clock. Only differences mean anything.
 pub type Millis = u64;

@@ -4,7 +4,7 @@
 use std::cmp::Reverse;
 
 use super::entry::{Entry, Key};
-use crate::replicas::{Replicas, Slot};
+use crate::state::replicas::{Replicas, Slot};
 
 const WAYS: usize = 7;
 /// The sets that a shard grows through. Each count divides the next, so growing only splits sets.

@@ -4,14 +4,14 @@ use hashbrown::HashMap;
 
 use crate::change::{Change, Charge, IndexShard, Outcome, Ticket};
 use crate::fleet::{Fleet, ReplicaId};
-pub use crate::index::SHARDS;
-use crate::index::{Index, Key};
-use crate::ledger::Ledger;
+pub use crate::state::index::SHARDS;
+use crate::state::index::{Index, Key};
+use crate::state::ledger::Ledger;
 use crate::observation::Signals;
-use crate::pools::Pools;
-use crate::prompt::TokenScale;
-pub use crate::replicas::Load;
-use crate::replicas::Replicas;
+use crate::state::pools::Pools;
+use crate::routing::overlap::TokenScale;
+pub use crate::state::replicas::Load;
+use crate::state::replicas::Replicas;
 use crate::{Millis, elapsed};
 
 const HEARTBEAT_MS: Millis = 1_000;

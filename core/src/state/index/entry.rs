@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use crate::replicas::{CacheClock, ReplicaState, Replicas, Slot};
+use crate::state::replicas::{CacheClock, ReplicaState, Replicas, Slot};
 
 /// A mark can be on many replicas and ages out of their caches. A pin is on one and does not age.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

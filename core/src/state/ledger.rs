@@ -6,8 +6,8 @@ use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 
 use crate::change::{Charge, Ticket};
-use crate::index::Index;
-use crate::replicas::{Replicas, Slot};
+use crate::state::index::Index;
+use crate::state::replicas::{Replicas, Slot};
 use crate::{Millis, elapsed};
 
 /// How long a writer's charges outlive its last word.

@@ -12,10 +12,10 @@ use self::eligibility::{Eligible, Needs};
 use self::scoring::{Scored, Scorer};
 use crate::decision::{Decision, Exclusion, Reason};
 use crate::fleet::Role;
-use crate::index::Key;
+use crate::state::index::Key;
 use crate::observation::Freshness;
-use crate::pools::{Naming, PoolView};
-use crate::prompt::{self, Overlap};
+use crate::state::pools::{Naming, PoolView};
+use crate::routing::overlap::{self, Overlap};
 use crate::refusal::Refusal;
 use crate::request::{Api, RequestFacts, id_hash};
 use crate::router::Router;
@@ -181,7 +181,7 @@ impl Router {
 
         let mut placement = Placement {
             pool: Arc::clone(pool),
-            keys: prompt::keys_to_remember(scope, &facts.marks),
+            keys: overlap::keys_to_remember(scope, &facts.marks),
             session: query.session.map(|session| mix(mix(pool.seed, SESSION_SCOPE), session)),
             streaming: facts.stream,
             text_bytes: (!facts.marks.is_empty()

@@ -2,9 +2,9 @@
 
 use smallvec::SmallVec;
 
-use crate::index::{Index, Key};
-use crate::pools::PoolView;
-use crate::replicas::{Replicas, Slot};
+use crate::state::index::{Index, Key};
+use crate::state::pools::PoolView;
+use crate::state::replicas::{Replicas, Slot};
 use crate::request::Mark;
 use crate::{mix, policy};
 

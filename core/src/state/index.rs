@@ -11,7 +11,7 @@ pub(crate) use self::entry::{Entry, Key};
 use self::shard::Shard;
 use crate::Millis;
 use crate::change::{IndexEntry, IndexShard};
-use crate::replicas::{Replicas, Slot};
+use crate::state::replicas::{Replicas, Slot};
 
 /// How many parts the index is exported in.
 pub const SHARDS: usize = 64;

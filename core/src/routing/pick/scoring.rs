@@ -3,11 +3,11 @@
 use smallvec::SmallVec;
 
 use crate::decision::{Candidate, CostInputs, Reason};
-use crate::index::Key;
+use crate::state::index::Key;
 use crate::observation::Freshness;
-use crate::pools::{Member, PoolView};
-use crate::prompt::Overlap;
-use crate::replicas::{ReplicaState, Slot};
+use crate::state::pools::{Member, PoolView};
+use crate::routing::overlap::Overlap;
+use crate::state::replicas::{ReplicaState, Slot};
 use crate::router::Router;
 use crate::{Millis, mix, policy};
 

@@ -3,8 +3,8 @@
 use crate::Millis;
 use crate::decision::{Excluded, Exclusion};
 use crate::fleet::Role;
-use crate::pools::{Member, PoolView};
-use crate::replicas::{ReplicaState, Slot};
+use crate::state::pools::{Member, PoolView};
+use crate::state::replicas::{ReplicaState, Slot};
 use crate::request::Api;
 use crate::router::Router;
 

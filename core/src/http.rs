@@ -1,0 +1,8 @@
+//! Reading HTTP: a request's headers and body, a reply's events, and the answers that we give
+//! ourselves.
+
+pub mod head;
+pub mod hold;
+pub mod refusal;
+pub mod scan;
+pub mod usage;
