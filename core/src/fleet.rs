@@ -105,6 +105,9 @@ pub struct Pool {
     pub prefill_sidecar: bool,
     /// Its routing targets.
     pub replicas: Vec<Replica>,
+    /// Its backend refs whose replicas the agent could not list, which differs from having none.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unlisted_refs: Vec<String>,
 }
 
 /// Everything that changes only with config or membership.

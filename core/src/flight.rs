@@ -7,9 +7,9 @@ use crate::change::{Change, Charge, Outcome, Ticket};
 use crate::decision::{Decision, DecisionRecord, Served};
 use crate::fleet::ReplicaId;
 use crate::pick::{Pick, Placement, RESPONSE_SCOPE};
-use crate::state::pools::Member;
 use crate::request::Usage;
 use crate::router::Router;
+use crate::state::pools::Member;
 use crate::{Millis, elapsed, headers, mix};
 
 /// Tokens a millisecond, until a replica has been timed.

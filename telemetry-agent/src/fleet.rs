@@ -62,6 +62,7 @@ pub(crate) fn build(
             catch_all: model.catch_all,
             prefill_sidecar: model.prefill_sidecar,
             replicas: seats.iter().flat_map(|seat| seat.replicas(&cordoned)).collect(),
+            ..Pool::default()
         };
         if model.catch_all {
             name_after_replicas(&mut pool, seats, &mut taken);

@@ -10,6 +10,8 @@ use crate::{convert_all, v1};
 mirror_enum!(Role: Aggregated, Prefill, Decode);
 mirror_enum!(Health: Unknown, Healthy, Unhealthy);
 mirror_struct!(Weights: uncached, contention, resident, recent, kv_pressure, adapter_load);
+mirror_struct!(Pool: id, model, aliases, adapters, catch_all, prefill_sidecar, unlisted_refs;
+    each: replicas);
 
 fn api_to_wire(api: Api) -> i32 {
     i32::from(match api {
@@ -45,36 +47,6 @@ impl From<v1::Fleet> for Fleet {
         Self {
             pools: convert_all(fleet.pools),
             settings: fleet.settings.map(Into::into).unwrap_or_default(),
-        }
-    }
-}
-
-impl From<Pool> for v1::Pool {
-    fn from(pool: Pool) -> Self {
-        let Pool { id, model, aliases, adapters, catch_all, prefill_sidecar, replicas } = pool;
-        Self {
-            id,
-            model,
-            aliases,
-            adapters,
-            catch_all,
-            prefill_sidecar,
-            replicas: convert_all(replicas),
-        }
-    }
-}
-
-impl From<v1::Pool> for Pool {
-    fn from(pool: v1::Pool) -> Self {
-        let v1::Pool { id, model, aliases, adapters, catch_all, prefill_sidecar, replicas } = pool;
-        Self {
-            id,
-            model,
-            aliases,
-            adapters,
-            catch_all,
-            prefill_sidecar,
-            replicas: convert_all(replicas),
         }
     }
 }

@@ -30,18 +30,19 @@ macro_rules! mirror_enum {
     };
 }
 
-/// Converts both ways between a core struct and a namesake whose fields have the same types.
+/// Converts both ways between a core struct and a namesake whose fields have the same types, or
+/// are lists of types that convert.
 macro_rules! mirror_struct {
-    ($name:ident: $($field:ident),+) => {
+    ($name:ident: $($field:ident),+ $(; each: $($list:ident),+)?) => {
         impl From<$name> for v1::$name {
             fn from(value: $name) -> Self {
-                Self { $($field: value.$field),+ }
+                Self { $($field: value.$field,)+ $($($list: crate::convert_all(value.$list)),+)? }
             }
         }
 
         impl From<v1::$name> for $name {
             fn from(value: v1::$name) -> Self {
-                Self { $($field: value.$field),+ }
+                Self { $($field: value.$field,)+ $($($list: crate::convert_all(value.$list)),+)? }
             }
         }
     };

@@ -48,7 +48,8 @@ fields!(replica: wit::Replica => Replica:
     endpoint, rank, backend_ref, engine, role, weight, served_models, context_length, cordoned
     { apis: each(replica.apis) });
 fields!(pool: wit::Pool => Pool: aliases, adapters, catch_all, prefill_sidecar
-    { id: pool_id(&pool.model), model: pool.model, replicas: each(pool.replicas) });
+    { id: pool_id(&pool.model), model: pool.model, replicas: each(pool.replicas),
+      ..Pool::default() });
 fields!(seen: wit::Observation => Signals:
     health, queue_depth, active_requests, kv_usage, kv_capacity_tokens, kv_block_tokens, adapters,
     confidence, epoch, uptime_ms, age_ms

@@ -2,10 +2,10 @@
 
 use smallvec::SmallVec;
 
+use crate::request::Mark;
 use crate::state::index::{Index, Key};
 use crate::state::pools::PoolView;
 use crate::state::replicas::{Replicas, Slot};
-use crate::request::Mark;
 use crate::{mix, policy};
 
 /// Marks kept at these distances from a prompt's end, where the next turn is likely to branch.

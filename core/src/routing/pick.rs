@@ -12,14 +12,14 @@ use self::eligibility::{Eligible, Needs};
 use self::scoring::{Scored, Scorer};
 use crate::decision::{Decision, Exclusion, Reason};
 use crate::fleet::Role;
-use crate::state::index::Key;
 use crate::observation::Freshness;
-use crate::state::pools::{Naming, PoolView};
-use crate::routing::overlap::{self, Overlap};
 use crate::refusal::Refusal;
 use crate::request::{Api, RequestFacts, id_hash};
 use crate::router::Router;
+use crate::routing::overlap::{self, Overlap};
 use crate::settings::FailOpen;
+use crate::state::index::Key;
+use crate::state::pools::{Naming, PoolView};
 use crate::{Millis, mix};
 
 /// The size assumed for a prompt that could not be measured.

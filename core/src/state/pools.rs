@@ -7,8 +7,8 @@ use smallvec::SmallVec;
 
 use crate::Millis;
 use crate::fleet::{Pool, Replica, ReplicaId, Role};
-use crate::state::replicas::{Replicas, Slot};
 use crate::request::{Api, id_hash};
+use crate::state::replicas::{Replicas, Slot};
 
 /// What a pick reads of each replica in a pool, kept small so that a large pool stays in cache.
 #[derive(Debug)]

@@ -4,12 +4,12 @@ use hashbrown::HashMap;
 
 use crate::change::{Change, Charge, IndexShard, Outcome, Ticket};
 use crate::fleet::{Fleet, ReplicaId};
+use crate::observation::Signals;
+use crate::routing::overlap::TokenScale;
 pub use crate::state::index::SHARDS;
 use crate::state::index::{Index, Key};
 use crate::state::ledger::Ledger;
-use crate::observation::Signals;
 use crate::state::pools::Pools;
-use crate::routing::overlap::TokenScale;
 pub use crate::state::replicas::Load;
 use crate::state::replicas::Replicas;
 use crate::{Millis, elapsed};

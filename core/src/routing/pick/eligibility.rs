@@ -3,10 +3,10 @@
 use crate::Millis;
 use crate::decision::{Excluded, Exclusion};
 use crate::fleet::Role;
-use crate::state::pools::{Member, PoolView};
-use crate::state::replicas::{ReplicaState, Slot};
 use crate::request::Api;
 use crate::router::Router;
+use crate::state::pools::{Member, PoolView};
+use crate::state::replicas::{ReplicaState, Slot};
 
 /// Endpoints named for each cause of exclusion.
 const NAMED_PER_CAUSE: usize = 4;

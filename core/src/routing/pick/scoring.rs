@@ -3,12 +3,12 @@
 use smallvec::SmallVec;
 
 use crate::decision::{Candidate, CostInputs, Reason};
-use crate::state::index::Key;
 use crate::observation::Freshness;
-use crate::state::pools::{Member, PoolView};
-use crate::routing::overlap::Overlap;
-use crate::state::replicas::{ReplicaState, Slot};
 use crate::router::Router;
+use crate::routing::overlap::Overlap;
+use crate::state::index::Key;
+use crate::state::pools::{Member, PoolView};
+use crate::state::replicas::{ReplicaState, Slot};
 use crate::{Millis, mix, policy};
 
 /// Candidates kept for retries and for the record.
