@@ -1,73 +1,26 @@
 //! A model of an inference engine: continuous batching, chunked prefill and a finite prefix cache.
 //!
 //! It has no clock. The caller begins a step, lets the returned time pass, and ends the step, so
-//! the virtual fleet and the live replicas behave alike. Unlike a real engine it reserves KV space
-//! for a whole reply at admission and never preempts, and it caches prompts only.
+//! the virtual fleet and the live replicas behave alike.
 
 mod cache;
+mod costs;
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use cache::Cache;
 pub use cache::{BlockEvent, Tier};
-use serde::Serialize;
+pub use costs::Costs;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
-
-/// An engine's size and speed.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Costs {
-    /// Prefill speed.
-    pub prefill_tokens_per_second: f64,
-    /// The most tokens prefilled in one step.
-    pub chunk_tokens: u32,
-    /// The fixed cost of a step.
-    pub step_seconds: f64,
-    /// What each token held by a running request adds to a step.
-    pub live_token_seconds: f64,
-    /// The size of the KV cache.
-    pub kv_tokens: u64,
-    /// Tokens in one KV block.
-    pub block_tokens: u32,
-    /// The most requests that run at once.
-    pub max_running: u32,
-    /// The size of a second tier that takes evicted blocks and restores them at no cost.
-    pub second_tier_tokens: u64,
-}
-
-impl Default for Costs {
-    fn default() -> Self {
-        Self {
-            prefill_tokens_per_second: 12_000.0,
-            chunk_tokens: 4_096,
-            step_seconds: 12e-3,
-            live_token_seconds: 40e-9,
-            kv_tokens: 800_000,
-            block_tokens: 16,
-            max_running: 256,
-            second_tier_tokens: 0,
-        }
-    }
-}
-
-impl Costs {
-    /// The same engine, `factor` times as fast.
-    pub fn sped_up(self, factor: f64) -> Self {
-        Self {
-            prefill_tokens_per_second: self.prefill_tokens_per_second * factor,
-            step_seconds: self.step_seconds / factor,
-            live_token_seconds: self.live_token_seconds / factor,
-            ..self
-        }
-    }
-}
 
 /// One request.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Job {
     /// The caller's name for it, unique among those in flight.
     pub id: u64,
-    /// The chained hashes of the prompt's whole blocks. Leave it empty to cache nothing.
+    /// The chained hashes of the prompt's whole blocks. Leave it empty to cache nothing. Under
+    /// [`Costs::caches_replies`] they run on through the reply.
     pub blocks: Vec<u64>,
     /// The length of the prompt. 0 counts as 1.
     pub prompt_tokens: u32,
@@ -124,12 +77,17 @@ pub struct Counters {
     pub aborted: u64,
     /// Steps run.
     pub steps: u64,
+    /// Times that a running request was sent back to the queue for want of KV space.
+    pub preemptions: u64,
 }
 
-struct Running {
+/// A job inside the engine.
+struct Sequence {
     job: Job,
-    cached_tokens: u32,
-    prefilled: u32,
+    /// What its first admission found in the cache.
+    cached_tokens: Option<u32>,
+    /// Tokens to compute before it yields another. After a preemption they include its reply so far.
+    unfilled: u32,
     generated: u32,
     /// How many of the job's leading blocks it holds in the cache.
     pinned: usize,
@@ -137,12 +95,25 @@ struct Running {
     reserved: u64,
 }
 
+impl Sequence {
+    fn tokens(&self) -> u32 {
+        self.job.prompt_tokens + self.generated
+    }
+
+    fn release(&mut self, cache: &mut Cache) {
+        cache.release(&self.job.blocks[..self.pinned], self.reserved);
+        (self.pinned, self.reserved) = (0, 0);
+    }
+}
+
 /// One simulated engine.
 pub struct Engine {
     costs: Costs,
     cache: Cache,
-    waiting: VecDeque<Job>,
-    running: Vec<Running>,
+    waiting: VecDeque<Sequence>,
+    running: Vec<Sequence>,
+    /// Tokens copied back from the second tier for the step being scheduled.
+    restored_tokens: u64,
     counters: Counters,
 }
 
@@ -161,6 +132,7 @@ impl Engine {
             cache: Cache::new(costs.kv_tokens / block, costs.second_tier_tokens / block),
             waiting: VecDeque::new(),
             running: Vec::new(),
+            restored_tokens: 0,
             counters: Counters::default(),
         }
     }
@@ -169,20 +141,28 @@ impl Engine {
     pub fn submit(&mut self, mut job: Job) -> Result<(), TooLong> {
         job.prompt_tokens = job.prompt_tokens.max(1);
         job.output_tokens = job.output_tokens.max(1);
-        job.blocks.truncate((job.prompt_tokens / self.costs.block_tokens) as usize);
-        if self.blocks_needed(&job) > self.cache.capacity() {
-            return Err(TooLong { tokens: total_tokens(&job), kv_tokens: self.costs.kv_tokens });
+        let tokens = total_tokens(&job);
+        if self.blocks_for(tokens) > self.cache.capacity() {
+            return Err(TooLong { tokens, kv_tokens: self.costs.kv_tokens });
         }
-        self.waiting.push_back(job);
+        let cacheable = if self.costs.caches_replies { tokens } else { job.prompt_tokens.into() };
+        job.blocks.truncate((cacheable / u64::from(self.costs.block_tokens)) as usize);
+        self.waiting.push_back(Sequence {
+            job,
+            cached_tokens: None,
+            unfilled: 0,
+            generated: 0,
+            pinned: 0,
+            reserved: 0,
+        });
         Ok(())
     }
 
     /// Drops a request, even during a step. Returns whether it was there.
     pub fn abort(&mut self, job: u64) -> bool {
         if let Some(at) = self.running.iter().position(|running| running.job.id == job) {
-            let running = self.running.remove(at);
-            self.cache.release(&running.job.blocks[..running.pinned], running.reserved);
-        } else if let Some(at) = self.waiting.iter().position(|waiting| waiting.id == job) {
+            self.running.remove(at).release(&mut self.cache);
+        } else if let Some(at) = self.waiting.iter().position(|waiting| waiting.job.id == job) {
             self.waiting.remove(at);
         } else {
             return false;
@@ -193,52 +173,81 @@ impl Engine {
 
     /// Schedules a batch and says how long it takes; `None` when there is nothing to do.
     pub fn begin_step(&mut self) -> Option<Duration> {
+        let preemptions = self.counters.preemptions;
+        if self.costs.preempts {
+            self.grow();
+        }
+        // As in vLLM, a step that had to preempt admits nothing.
+        let admitting = self.counters.preemptions == preemptions;
         let mut budget = self.costs.chunk_tokens;
-        let mut live_tokens = 0;
+        let (mut live_tokens, mut prefill) = (0, 0.0);
         let mut at = 0;
-        while at < self.running.len() || (budget > 0 && self.admit()) {
+        while at < self.running.len() || (admitting && budget > 0 && self.admit()) {
             let running = &mut self.running[at];
-            let chunk = budget.min(running.job.prompt_tokens - running.prefilled);
+            let chunk = budget.min(running.unfilled);
+            budget -= chunk;
+            running.unfilled -= chunk;
+            let computed = running.tokens() - running.unfilled;
             if chunk > 0 {
-                budget -= chunk;
-                running.prefilled += chunk;
-                let whole = (running.prefilled / self.costs.block_tokens) as usize;
-                let whole = whole.min(running.job.blocks.len());
+                prefill += self.costs.prefill_work(computed - chunk..computed);
+            }
+            let whole = running.job.blocks.len().min((computed / self.costs.block_tokens) as usize);
+            if whole > running.pinned {
                 self.cache.store(running.job.id, &running.job.blocks, running.pinned..whole);
                 running.reserved -= (whole - running.pinned) as u64;
                 running.pinned = whole;
             }
-            live_tokens += u64::from(running.prefilled) + u64::from(running.generated);
+            live_tokens += u64::from(computed);
             at += 1;
         }
         if self.running.is_empty() {
             return None;
         }
         self.counters.steps += 1;
-        let prefill = f64::from(self.costs.chunk_tokens - budget);
+        let restored = std::mem::take(&mut self.restored_tokens);
         let seconds = self.costs.step_seconds
             + self.costs.live_token_seconds * live_tokens as f64
-            + prefill / self.costs.prefill_tokens_per_second;
+            + prefill / self.costs.prefill_tokens_per_second
+            + self.costs.restore_token_seconds * restored as f64;
         Some(Duration::try_from_secs_f64(seconds).unwrap_or_default())
     }
 
     /// Ends the step, giving `emit` one token for each request whose prefill is complete.
     pub fn end_step(&mut self, mut emit: impl FnMut(Token)) {
         self.running.retain_mut(|running| {
-            if running.prefilled < running.job.prompt_tokens {
+            if running.unfilled > 0 {
                 return true;
             }
             let index = running.generated;
             running.generated += 1;
             self.counters.output_tokens += 1;
             let last = running.generated == running.job.output_tokens;
-            emit(Token { job: running.job.id, index, last, cached_tokens: running.cached_tokens });
+            let cached_tokens = running.cached_tokens.unwrap_or_default();
+            emit(Token { job: running.job.id, index, last, cached_tokens });
             if last {
                 self.counters.finished += 1;
-                self.cache.release(&running.job.blocks[..running.pinned], running.reserved);
+                running.release(&mut self.cache);
             }
             !last
         });
+    }
+
+    /// Gives a block to each request that has filled its last, at the newest request's expense if
+    /// none is free.
+    fn grow(&mut self) {
+        let mut at = 0;
+        while let Some(running) = self.running.get(at) {
+            let held = running.pinned as u64 + running.reserved;
+            if self.blocks_for(running.tokens().into()) <= held {
+                at += 1;
+            } else if self.cache.reserve_block() {
+                self.running[at].reserved += 1;
+            } else if let Some(mut newest) = self.running.pop() {
+                newest.release(&mut self.cache);
+                self.waiting.push_front(newest);
+                self.counters.preemptions += 1;
+            }
+        }
     }
 
     /// Moves the head of the queue into the batch if there is room for it.
@@ -246,33 +255,34 @@ impl Engine {
         if self.running.len() >= self.costs.max_running as usize {
             return false;
         }
-        let Some(job) = self.waiting.pop_front() else { return false };
-        // The last token is always computed, since it yields the first output.
-        let reusable = ((job.prompt_tokens - 1) / self.costs.block_tokens) as usize;
-        let reusable = &job.blocks[..reusable.min(job.blocks.len())];
-        let needed = self.blocks_needed(&job);
-        let Some(hit) = self.cache.acquire(job.id, reusable, needed) else {
-            self.waiting.push_front(job);
+        let Some(mut next) = self.waiting.pop_front() else { return false };
+        // The last token is always computed, since it yields the next output.
+        let reusable = ((next.tokens() - 1) / self.costs.block_tokens) as usize;
+        let reusable = &next.job.blocks[..reusable.min(next.job.blocks.len())];
+        let room = if self.costs.preempts { next.tokens().into() } else { total_tokens(&next.job) };
+        let needed = self.blocks_for(room);
+        let Some(hit) = self.cache.acquire(next.job.id, reusable, needed) else {
+            self.waiting.push_front(next);
             return false;
         };
         let cached_tokens = hit.blocks as u32 * self.costs.block_tokens;
-        self.counters.prompt_tokens += u64::from(job.prompt_tokens);
-        self.counters.cached_tokens += u64::from(cached_tokens);
-        self.counters.second_tier_tokens +=
-            hit.restored as u64 * u64::from(self.costs.block_tokens);
-        self.running.push(Running {
-            job,
-            cached_tokens,
-            prefilled: cached_tokens,
-            generated: 0,
-            pinned: hit.blocks,
-            reserved: needed - hit.blocks as u64,
-        });
+        if next.cached_tokens.is_none() {
+            next.cached_tokens = Some(cached_tokens);
+            self.counters.prompt_tokens += u64::from(next.job.prompt_tokens);
+            self.counters.cached_tokens += u64::from(cached_tokens);
+            self.counters.second_tier_tokens +=
+                hit.restored as u64 * u64::from(self.costs.block_tokens);
+        }
+        self.restored_tokens += hit.restored as u64 * u64::from(self.costs.block_tokens);
+        next.unfilled = next.tokens() - cached_tokens;
+        next.pinned = hit.blocks;
+        next.reserved = needed - hit.blocks as u64;
+        self.running.push(next);
         true
     }
 
-    fn blocks_needed(&self, job: &Job) -> u64 {
-        total_tokens(job).div_ceil(u64::from(self.costs.block_tokens))
+    fn blocks_for(&self, tokens: u64) -> u64 {
+        tokens.div_ceil(u64::from(self.costs.block_tokens))
     }
 
     /// Requests not yet admitted.
@@ -297,10 +307,11 @@ impl Engine {
 
     /// Prompt tokens that no step has been given yet, less those that are cached.
     pub(crate) fn backlog_tokens(&self) -> u64 {
-        let waiting = self.waiting.iter().map(|job| {
-            job.prompt_tokens - self.cached_blocks(&job.blocks) as u32 * self.costs.block_tokens
+        let waiting = self.waiting.iter().map(|waiting| {
+            let cached = self.cached_blocks(&waiting.job.blocks) as u32 * self.costs.block_tokens;
+            waiting.tokens().saturating_sub(cached)
         });
-        let running = self.running.iter().map(|run| run.job.prompt_tokens - run.prefilled);
+        let running = self.running.iter().map(|running| running.unfilled);
         waiting.chain(running).map(u64::from).sum()
     }
 

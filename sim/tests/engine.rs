@@ -86,3 +86,69 @@ fn evicted_blocks_return_from_the_second_tier() {
     assert_eq!(cached_tokens(&mut engine, job(3, 1, 40, 1)), 32);
     assert_eq!(engine.counters().second_tier_tokens, 32);
 }
+
+#[test]
+fn restoring_from_the_second_tier_takes_time_for_each_token() {
+    let return_time = |restore_token_seconds| {
+        let tiered = Costs { kv_tokens: 48, second_tier_tokens: 160, ..Costs::default() };
+        let mut engine = Engine::new(Costs { restore_token_seconds, ..tiered });
+        cached_tokens(&mut engine, job(1, 1, 32, 1));
+        cached_tokens(&mut engine, job(2, 2, 32, 1));
+        engine.submit(job(3, 1, 40, 2)).unwrap();
+        drain(&mut engine)[1].0
+    };
+    assert!((return_time(1e-3) - return_time(0.0) - 0.032).abs() < 1e-6);
+}
+
+#[test]
+fn a_token_at_the_doubling_depth_takes_twice_as_long() {
+    let prefill_only = Costs { step_seconds: 0.0, live_token_seconds: 0.0, ..Costs::default() };
+    let mut engine = Engine::new(Costs { doubling_depth_tokens: Some(24_000), ..prefill_only });
+    engine.submit(job(1, 1, 18_000, 1)).unwrap();
+    assert!((drain(&mut engine)[0].0 - 1.5 * (1.0 + 9.0 / 24.0)).abs() < 1e-6);
+    engine.submit(job(2, 1, 30_000, 1)).unwrap();
+    assert!((drain(&mut engine)[0].0 - 2.0).abs() < 1e-6);
+}
+
+/// A job whose hashes run on through its reply.
+fn turn(id: u64, text: u64, prompt_tokens: u32, output_tokens: u32) -> Job {
+    Job { prompt_tokens, ..job(id, text, prompt_tokens + output_tokens, output_tokens) }
+}
+
+#[test]
+fn a_cached_reply_is_hit_by_the_next_turn_but_for_its_last_token() {
+    for (caches_replies, expected) in [(false, 160), (true, 304)] {
+        let mut engine = Engine::new(Costs { caches_replies, ..Costs::default() });
+        cached_tokens(&mut engine, turn(1, 1, 160, 160));
+        assert_eq!(cached_tokens(&mut engine, turn(2, 1, 400, 1)), expected);
+    }
+}
+
+#[test]
+fn a_cached_reply_pushes_older_prompts_out() {
+    for (caches_replies, expected) in [(false, 144), (true, 0)] {
+        let mut engine = Engine::new(Costs { kv_tokens: 480, caches_replies, ..Costs::default() });
+        cached_tokens(&mut engine, turn(1, 1, 160, 1));
+        (2..8).for_each(|id| _ = cached_tokens(&mut engine, turn(id, id, 16, 96)));
+        assert_eq!(cached_tokens(&mut engine, turn(8, 1, 160, 1)), expected);
+    }
+}
+
+#[test]
+fn the_newest_request_is_preempted_and_resumes_where_it_stopped() {
+    for caches_replies in [false, true] {
+        let costs = Costs { kv_tokens: 320, preempts: true, caches_replies, ..Costs::default() };
+        let mut engine = Engine::new(costs);
+        engine.submit(turn(1, 1, 96, 160)).unwrap();
+        engine.submit(turn(2, 2, 96, 160)).unwrap();
+        let tokens = drain(&mut engine);
+        // Both run until each holds half the cache. Then the older one runs alone to its end.
+        let jobs: Vec<_> = tokens.iter().map(|(_, token)| token.job).collect();
+        assert_eq!(jobs, [[1, 2].repeat(65), vec![1; 95], vec![2; 95]].concat());
+        let newest = tokens.iter().map(|(_, token)| token).filter(|token| token.job == 2);
+        assert!(newest.map(|token| (token.index, token.cached_tokens)).eq((0..160).zip([0; 160])));
+        let counters = engine.counters();
+        assert_eq!((counters.preemptions, counters.prompt_tokens), (1, 192));
+        assert_eq!(engine.kv_usage(), 0.0);
+    }
+}

@@ -92,6 +92,14 @@ impl Cache {
         Some(Hit { blocks: found + restored, restored })
     }
 
+    /// Reserves one more block, if there is room.
+    pub(super) fn reserve_block(&mut self) -> bool {
+        let room = self.held() < self.capacity;
+        self.reserved += u64::from(room);
+        self.evict();
+        room
+    }
+
     /// Turns reserved blocks into the pinned blocks `range` of a job's prompt.
     pub(super) fn store(&mut self, job: u64, blocks: &[u64], range: Range<usize>) {
         self.reserved -= range.len() as u64;

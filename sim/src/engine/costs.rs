@@ -1,0 +1,87 @@
+//! What an engine holds, and how long its work takes.
+
+use std::ops::Range;
+
+use serde::Serialize;
+
+/// An engine's size and speed.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Costs {
+    /// Prefill speed, at the start of a prompt.
+    pub prefill_tokens_per_second: f64,
+    /// The most tokens prefilled in one step.
+    pub chunk_tokens: u32,
+    /// The fixed cost of a step.
+    pub step_seconds: f64,
+    /// What each token held by a running request adds to a step.
+    pub live_token_seconds: f64,
+    /// The size of the KV cache.
+    pub kv_tokens: u64,
+    /// Tokens in one KV block.
+    pub block_tokens: u32,
+    /// The most requests that run at once.
+    pub max_running: u32,
+    /// The size of a second tier, in host memory, that takes evicted blocks.
+    pub second_tier_tokens: u64,
+    /// What each token restored from the second tier adds to a step.
+    pub restore_token_seconds: f64,
+    /// Whether its metrics tell of the second tier.
+    pub reports_second_tier: bool,
+    /// The size that its metrics give for the KV cache, where that is not the true one.
+    pub claimed_kv_tokens: Option<u64>,
+    /// The depth in a prompt at which a token takes twice as long to prefill as the first.
+    pub doubling_depth_tokens: Option<u32>,
+    /// Whether generated tokens stay in the cache, as prompts do.
+    pub caches_replies: bool,
+    /// Whether a reply takes KV space as it grows, and sends the newest request back to the queue
+    /// when there is none. Otherwise its space is reserved at admission.
+    pub preempts: bool,
+}
+
+impl Default for Costs {
+    fn default() -> Self {
+        Self {
+            prefill_tokens_per_second: 12_000.0,
+            chunk_tokens: 4_096,
+            step_seconds: 12e-3,
+            live_token_seconds: 40e-9,
+            kv_tokens: 800_000,
+            block_tokens: 16,
+            max_running: 256,
+            second_tier_tokens: 0,
+            restore_token_seconds: 0.0,
+            reports_second_tier: false,
+            claimed_kv_tokens: None,
+            doubling_depth_tokens: None,
+            caches_replies: false,
+            preempts: false,
+        }
+    }
+}
+
+impl Costs {
+    /// The same engine, `factor` times as fast.
+    pub fn sped_up(self, factor: f64) -> Self {
+        Self {
+            prefill_tokens_per_second: self.prefill_tokens_per_second * factor,
+            step_seconds: self.step_seconds / factor,
+            live_token_seconds: self.live_token_seconds / factor,
+            restore_token_seconds: self.restore_token_seconds / factor,
+            ..self
+        }
+    }
+
+    /// The size of the largest tier that its metrics tell of.
+    pub fn reported_tokens(&self) -> u64 {
+        let second = if self.reports_second_tier { self.second_tier_tokens } else { 0 };
+        self.claimed_kv_tokens.unwrap_or(self.kv_tokens).max(second)
+    }
+
+    /// The work of prefilling a stretch of a prompt, counted in tokens at a prompt's start.
+    pub(crate) fn prefill_work(&self, stretch: Range<u32>) -> f64 {
+        let (from, to) = (f64::from(stretch.start), f64::from(stretch.end));
+        let depth = (from + to) / 2.0;
+        let extra = self.doubling_depth_tokens.map_or(0.0, |twice| depth / f64::from(twice.max(1)));
+        (to - from) * (1.0 + extra)
+    }
+}
