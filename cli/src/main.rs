@@ -1,7 +1,12 @@
 //! The `warmroute` command. It parses, calls and prints.
 
+mod announce;
+mod client;
 mod commands;
+mod flags;
 mod logging;
+mod output;
+mod signals;
 
 use std::process::ExitCode;
 

@@ -138,7 +138,7 @@ async fn fingerprint(file: &Path, sources: &[PathBuf]) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::listener::{Exposure, Listener};
+    use crate::serve::listener::{Exposure, Listener};
 
     #[tokio::test]
     async fn an_edit_cannot_take_the_token_from_an_exposed_listener() {

@@ -1,24 +1,14 @@
 //! The telemetry agent. It finds and scrapes replicas, passes state between gateways, and serves
 //! the admin page, the routing probe and the Endpoint Picker from the merged view.
 
-pub mod admin;
 mod config_watch;
 pub mod decisions;
 mod discovery;
-mod dns;
 mod error;
-mod fleet;
-mod gaps;
 mod hub;
-mod listener;
-mod member;
-mod membership;
-mod picker;
-mod probe;
 mod problems;
-mod profile;
-mod remote;
-mod scrape;
+mod replica;
+mod serve;
 mod start;
 mod state;
 
@@ -31,11 +21,12 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 pub use config_watch::watch_config;
+pub use discovery::fleet::resolve_fleet;
+pub use discovery::unlisted::fill_gaps;
 pub use error::Error;
-pub use fleet::resolve_fleet;
-pub use gaps::fill_gaps;
-pub use listener::Listener;
-pub use remote::watch_fleet;
+pub use hub::watcher::watch_fleet;
+pub use serve::admin;
+pub use serve::listener::Listener;
 pub use start::{Addresses, DEFAULT_ADMIN, DEFAULT_LISTEN, Options, Running, start};
 
 /// The agent's state is soft and heals itself, so one task's panic must not stop the rest.

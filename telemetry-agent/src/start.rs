@@ -15,13 +15,15 @@ use warmroute_core::fleet::Fleet;
 use warmroute_kube::{Cluster, Election};
 
 use crate::decisions::Decisions;
+use crate::discovery::membership;
 use crate::error::Error;
 use crate::hub::Hub;
-use crate::listener::{Bound, Certificates, Exposure, Listener, server_config};
-use crate::probe::Probe;
 use crate::problems::Problems;
+use crate::serve::listener::{Bound, Certificates, Exposure, Listener, server_config};
+use crate::serve::probe::Probe;
+use crate::serve::{admin, picker, probe};
 use crate::state::State;
-use crate::{admin, config_watch, hub, membership, picker, probe};
+use crate::{config_watch, hub};
 
 const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 const ANY_PORT: SocketAddr = SocketAddr::new(LOOPBACK, 0);

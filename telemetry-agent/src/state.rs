@@ -18,8 +18,8 @@ use crate::decisions::Decisions;
 pub(crate) use crate::hub::GatewayInfo;
 use crate::hub::Hub;
 use crate::lock;
-use crate::member::Member;
 use crate::problems::{Problems, Reporter};
+use crate::replica::Member;
 
 /// A leader that is still taking its first look holds a new stream this long.
 const READY_WAIT: Duration = Duration::from_secs(2);
@@ -104,7 +104,7 @@ impl State {
         self.fleet.subscribe()
     }
 
-    /// The fleet as watchers get it: see [`crate::gaps`].
+    /// The fleet as watchers get it: see [`crate::discovery::unlisted`].
     pub(crate) fn watch_fleet_with_gaps(&self) -> watch::Receiver<Arc<Fleet>> {
         self.fleet_with_gaps.subscribe()
     }

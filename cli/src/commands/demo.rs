@@ -6,14 +6,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use warmroute_controller::{Options, Stack};
 use warmroute_sim::drive::{Drive, Outcome, spawn_fleet};
 use warmroute_sim::replica::{Replica, Spec};
 use warmroute_sim::summary::{Summary, table};
 use warmroute_sim::workload::{Form, MODEL, Pattern, Workload};
 
-use super::agent::terminated;
-use super::up::plan::DEFAULT_LISTEN;
-use super::up::{Options, Stack};
+use crate::announce;
+use crate::flags::{DEFAULT_LISTEN, filter_source};
+use crate::signals::terminated;
 
 const REPLICAS: usize = 4;
 const REQUESTS: usize = 500;
@@ -48,7 +49,8 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
         eprintln!("Starting the agent and two Envoys, each with {REPLICAS} simulated replicas.");
         let urls: Vec<_> = ours.iter().map(Replica::url).collect();
         let listen = if args.stay { args.listen } else { ANY_PORT };
-        let options = Options::new(warmroute_config::from_backends(&urls)?, listen);
+        let options =
+            Options::new(warmroute_config::from_backends(&urls)?, listen, filter_source(None));
         let stack = Stack::start(Options { workers: WORKERS, ..options }).await?;
         compare(&stack, &theirs, &workload, rate).await?;
         anyhow::Ok(stack)
@@ -106,6 +108,6 @@ fn invite(stack: &Stack) {
          -d '{{\"model\":\"{MODEL}\",\"messages\":[{{\"role\":\"user\",\"content\":\"Hello\"}}]}}'\n",
         stack.traffic()
     );
-    stack.announce();
+    announce::gateway(stack);
     println!("ready");
 }

@@ -9,8 +9,8 @@ use anyhow::Context;
 use warmroute_agent::decisions::{Entry, Explanation, read_log};
 use warmroute_core::decision::Decision;
 
-use super::status::output::{self, Screen, duration, inert, known, percent, target, word};
-use super::status::remote::AdminFlags;
+use crate::client::AdminFlags;
+use crate::output::{self, Screen, duration, inert, known, percent, target, word};
 
 /// Gateways send records in batches, so one can arrive just after its reply has ended.
 const ATTEMPTS: u32 = 10;

@@ -13,8 +13,8 @@ use warmroute_core::request::{Api, Usage};
 use warmroute_core::usage::UsageReader;
 use warmroute_engines::{Gpu, MAX_SCRAPE_BYTES, Report, Saved, ScrapeError, Scraper, read_saved};
 
-use super::status::output::{self, Screen, UNKNOWN, inert};
-use super::status::remote::{self, Server};
+use crate::client::{self, Server};
+use crate::output::{self, Screen, UNKNOWN, inert};
 
 #[derive(clap::Args)]
 #[command(after_help = "A replica's API key is read from $WARMROUTE_API_KEY.")]
@@ -115,13 +115,13 @@ fn is_address(source: &str) -> bool {
 
 async fn ask(args: &Args) -> anyhow::Result<Inspection> {
     let Server { url, mut backend, address } = Server::find(&args.source).await?;
-    backend.token = remote::secret_from("WARMROUTE_API_KEY");
+    backend.token = client::secret_from("WARMROUTE_API_KEY");
     backend.metrics_url.clone_from(&args.metrics_url);
     if let Some(tls) = &mut backend.tls {
         tls.ca_file.clone_from(&args.ca_file);
     }
     let failed = |error: ScrapeError| anyhow!("{}\nLikely fix: {}", inert(&error.cause), error.fix);
-    let mut scraper = Scraper::new(&backend, address, remote::TIMEOUT);
+    let mut scraper = Scraper::new(&backend, address, client::TIMEOUT);
     // A route that is switched off is not the end: the replica can still say which flag it lacks.
     if !matches!(url.path().trim_end_matches('/'), "" | "/v1") {
         let query = url.query().map(|query| format!("?{query}")).unwrap_or_default();

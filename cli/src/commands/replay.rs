@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Context, ensure};
 use warmroute_agent::decisions::{Replay, replay};
 
-use super::status::output::{self, Screen};
+use crate::output::{self, Screen};
 
 /// The most differences or skipped lines to print as text.
 const SHOWN: usize = 50;

@@ -1,15 +1,12 @@
 //! `warmroute status`
 
-pub(super) mod output;
-pub(super) mod remote;
-
 use std::io::IsTerminal;
 use std::time::Duration;
 
 use warmroute_agent::admin::{PoolStatus, ReplicaStatus, Status};
 
-use self::output::{Screen, duration, known, percent, target, word};
-use self::remote::{Admin, AdminFlags};
+use crate::client::{Admin, AdminFlags};
+use crate::output::{self, Screen, duration, known, percent, target, word};
 
 const WATCH_PERIOD: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";

@@ -1,20 +1,16 @@
 //! `warmroute up`
 
-mod fleet;
-mod follow;
-pub(super) mod plan;
-mod stack;
-
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use warmroute_config::Config;
+use warmroute_controller::{AgentAddress, Options, Stack};
 
-use self::plan::{AgentAddress, DEFAULT_ENVOY_ADMIN, DEFAULT_LISTEN};
-pub(crate) use self::stack::{Options, Stack};
-use super::agent::{self, AgentFlags};
+use crate::announce;
+use crate::flags::{AgentFlags, DEFAULT_ENVOY_ADMIN, DEFAULT_LISTEN, filter_source};
+use crate::signals::terminated;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("replicas").required(true).multiple(true))]
@@ -62,22 +58,22 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
         listen: args.listen,
         envoy_admin: args.envoy_admin,
         workers: args.workers,
-        filter: args.filter,
+        filter: filter_source(args.filter),
     };
-    let stop = agent::terminated();
+    let stop = terminated();
     tokio::pin!(stop);
     let stack = tokio::select! {
         biased;
         () = &mut stop => return Ok(()),
         stack = Stack::start(options) => stack?,
     };
-    stack.announce();
+    announce::gateway(&stack);
     println!("ready");
     stop.await;
     tracing::info!("draining; a second signal stops at once");
     tokio::select! {
         () = stack.drain(args.drain_timeout) => {}
-        () = agent::terminated() => {}
+        () = terminated() => {}
     }
     Ok(())
 }

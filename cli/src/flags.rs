@@ -1,0 +1,79 @@
+//! The flags and defaults that several commands share.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::builder::RangedU64ValueParser;
+use warmroute_agent::{DEFAULT_ADMIN, Listener, Options};
+use warmroute_config::Config;
+use warmroute_controller::FilterSource;
+
+pub(crate) const DEFAULT_LISTEN: &str = "127.0.0.1:8080";
+pub(crate) const DEFAULT_ENVOY_ADMIN: &str = "127.0.0.1:0";
+
+/// The file given to `--filter`, else the module inside this binary.
+pub(crate) fn filter_source(file: Option<PathBuf>) -> FilterSource {
+    file.map_or(FilterSource::BuiltIn(crate::FILTER_WASM), FilterSource::File)
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Agent options")]
+pub(crate) struct AgentFlags {
+    #[arg(long, value_name = "ADDR", help = format!(
+        "Where status, metrics and the live page are served [default: {DEFAULT_ADMIN}, or a free \
+         port if that is taken]"
+    ))]
+    admin: Option<SocketAddr>,
+    /// Serve the routing probe here
+    #[arg(long, value_name = "ADDR")]
+    probe: Option<SocketAddr>,
+    /// How long one probe may take [default: 1s]
+    #[arg(long, value_name = "DURATION", requires = "probe", value_parser = positive_duration)]
+    probe_timeout: Option<Duration>,
+    /// How many probes may run at once, 1 to 64 [default: 4]
+    #[arg(long, value_name = "N", requires = "probe", value_parser = count(1..=64))]
+    probe_concurrency: Option<usize>,
+    /// Serve the Endpoint Picker protocol (ext_proc) here
+    #[arg(long, value_name = "ADDR")]
+    picker: Option<SocketAddr>,
+    /// How many runners-up the picker lists for retries; agentgateway needs 0 [default: 0]
+    #[arg(long, value_name = "N", requires = "picker", value_parser = count(0..=2))]
+    picker_fallbacks: Option<usize>,
+    /// Append every decision to this file, as JSON Lines
+    #[arg(long, value_name = "FILE")]
+    decisions: Option<PathBuf>,
+    /// Let anyone use these listeners, even beyond loopback: listen, admin, probe, picker
+    #[arg(long, value_name = "LISTENERS", value_delimiter = ',')]
+    allow_unauthenticated: Vec<Listener>,
+}
+
+impl AgentFlags {
+    /// An agent with these flags, and its gRPC listener on a free loopback port.
+    pub(crate) fn options(self, config: Config, config_file: Option<PathBuf>) -> Options {
+        let defaults = Options::new(config);
+        Options {
+            config_file,
+            admin: self.admin,
+            probe: self.probe,
+            probe_timeout: self.probe_timeout.unwrap_or(defaults.probe_timeout),
+            probe_concurrency: self.probe_concurrency.unwrap_or(defaults.probe_concurrency),
+            picker: self.picker,
+            picker_fallbacks: self.picker_fallbacks.unwrap_or(defaults.picker_fallbacks),
+            decisions: self.decisions,
+            allow_unauthenticated: self.allow_unauthenticated,
+            ..defaults
+        }
+    }
+}
+
+fn count(range: std::ops::RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(range)
+}
+
+fn positive_duration(text: &str) -> Result<Duration, String> {
+    match humantime::parse_duration(text) {
+        Ok(Duration::ZERO) => Err("it must be above 0".to_owned()),
+        parsed => parsed.map_err(|error| error.to_string()),
+    }
+}

@@ -1,0 +1,49 @@
+//! Writes the config once, for an Envoy that someone else runs.
+
+use std::path::Path;
+
+use anyhow::Context;
+use warmroute_config::{Config, Source};
+use warmroute_envoy::{Error, Written, write_config};
+
+use crate::plan::Plan;
+use crate::setup::{FilterSource, Setup};
+
+/// Writes Envoy's files and the filter into `folder`, where a running Envoy takes them in place.
+pub async fn export(
+    setup: &Setup,
+    config: &Config,
+    filter: &FilterSource,
+    folder: &Path,
+) -> anyhow::Result<Written> {
+    let unchanged = || format!("{} is unchanged", folder.display());
+    check_backends(config, folder.join("envoy.json").exists()).await.with_context(unchanged)?;
+    setup.warn_of_risks(config);
+    let module = filter.load().with_context(unchanged)?;
+    let plan = Plan::new(setup, config, module).with_context(unchanged)?;
+    let fleet = warmroute_agent::resolve_fleet(config).await;
+    match write_config(&plan.spec(&fleet, &fleet), folder).await {
+        Err(error @ Error::ConfigRefused(_)) => Err(error).with_context(unchanged),
+        outcome => Ok(outcome?),
+    }
+}
+
+/// Files that are written once hold only what the config and DNS say now.
+async fn check_backends(config: &Config, is_update: bool) -> anyhow::Result<()> {
+    for model in &config.models {
+        for backend in &model.backends {
+            let Source::Host { host, port } = &backend.source else {
+                anyhow::bail!(
+                    "`{}` uses discovery, which these files cannot follow; run Envoy with \
+                     `warmroute up --agent` instead",
+                    backend.name
+                );
+            };
+            // A DNS outage must not empty a pool that is serving.
+            if is_update && let Err(error) = tokio::net::lookup_host((host.as_str(), *port)).await {
+                anyhow::bail!("cannot resolve {host:?}: {error}");
+            }
+        }
+    }
+    Ok(())
+}

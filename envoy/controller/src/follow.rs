@@ -1,0 +1,208 @@
+//! Keeps a running Envoy alive and in step with the config, the fleet and the files they name.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use tokio::time::{Instant, sleep};
+use warmroute_core::fleet::Fleet;
+use warmroute_envoy::{Error, Gateway, Spec};
+
+use crate::feeds::Feeds;
+use crate::plan::{self, Plan};
+use crate::setup::{FilterSource, Setup};
+
+const FILE_POLL: Duration = Duration::from_millis(100);
+/// One edit changes the config and then the fleet; waiting a moment makes that one update.
+const SETTLE: Duration = Duration::from_millis(20);
+const FIRST_RESTART_DELAY: Duration = Duration::from_millis(50);
+const LONGEST_RESTART_DELAY: Duration = Duration::from_secs(5);
+
+pub(crate) struct Follower {
+    pub(crate) gateway: Gateway,
+    setup: Setup,
+    feeds: Feeds,
+    plan: Plan,
+    /// The fleet in the filter's own config. Changing it restarts the filter, so it follows the
+    /// pools and the config but not each replica that comes or goes: the agent sends those.
+    seed: Arc<Fleet>,
+    /// What Envoy was last offered; `None` when it must be offered again.
+    offered: Option<Spec>,
+    filter: FilterSource,
+    filter_file: Files,
+    certificates: Files,
+    started: Instant,
+    restart_delay: Duration,
+}
+
+impl Follower {
+    pub(crate) async fn start(
+        setup: Setup,
+        mut feeds: Feeds,
+        filter: FilterSource,
+        workers: Option<std::num::NonZeroUsize>,
+    ) -> anyhow::Result<Self> {
+        let config = feeds.config.borrow_and_update().clone();
+        let seed = feeds.fleet.borrow_and_update().clone();
+        let filter_file = Files::new(Vec::from_iter(filter.file()));
+        let certificates = Files::new(plan::certificate_files(&config));
+        let plan = Plan::new(&setup, &config, filter.load()?)?;
+        let spec = plan.spec(&seed, &seed);
+        Ok(Self {
+            gateway: Gateway::start(&spec, workers).await?,
+            offered: Some(spec),
+            setup,
+            feeds,
+            plan,
+            seed,
+            filter,
+            filter_file,
+            certificates,
+            started: Instant::now(),
+            restart_delay: Duration::ZERO,
+        })
+    }
+
+    /// Never returns; drop it to stop following.
+    pub(crate) async fn run(&mut self) {
+        loop {
+            tokio::select! {
+                biased;
+                how = self.gateway.exited() => self.restart(&how).await,
+                Ok(()) = self.feeds.config.changed() => self.reload().await,
+                Ok(()) = self.feeds.fleet.changed() => self.follow_fleet().await,
+                () = sleep(FILE_POLL) => {}
+            }
+            if self.filter_file.changed() {
+                self.swap_filter().await;
+            }
+            if self.certificates.changed() {
+                self.reload().await;
+            }
+            if self.offered.is_none() {
+                self.follow_fleet().await;
+            }
+        }
+    }
+
+    async fn reload(&mut self) {
+        sleep(SETTLE).await;
+        let config = self.feeds.config.borrow_and_update().clone();
+        self.certificates = Files::new(plan::certificate_files(&config));
+        match Plan::new(&self.setup, &config, self.plan.module().clone()) {
+            Ok(plan) => {
+                self.seed = self.feeds.fleet.borrow().clone();
+                let old = std::mem::replace(&mut self.plan, plan);
+                self.plan.keep_credentials_from(&old, &self.seed);
+                self.follow_fleet().await;
+            }
+            Err(error) => tracing::error!("{error:#}; the previous config keeps serving"),
+        }
+    }
+
+    pub(crate) async fn follow_fleet(&mut self) {
+        if let Err(error) = self.offer().await {
+            let error = anyhow::Error::new(error);
+            tracing::error!("{error:#}; the previous config keeps serving");
+        }
+    }
+
+    async fn swap_filter(&mut self) {
+        let module = match self.filter.load() {
+            Ok(module) if module == *self.plan.module() => return,
+            Ok(module) => module,
+            Err(error) => return tracing::error!("{error:#}; the previous filter keeps serving"),
+        };
+        let sha256 = module.sha256().to_owned();
+        let previous = self.plan.swap_module(module);
+        self.seed = self.feeds.fleet.borrow().clone();
+        match self.offer().await {
+            // A refusal of some other part was reported when that part changed.
+            Ok(()) | Err(Error::ConfigRefused(_)) => tracing::info!(sha256, "swapped the filter"),
+            Err(error @ Error::FilterRefused(_)) => {
+                tracing::error!("{error}; the previous filter keeps serving");
+                self.plan.swap_module(previous);
+            }
+            Err(error) => tracing::warn!("{error}; the new filter will be offered again"),
+        }
+    }
+
+    async fn offer(&mut self) -> Result<(), Error> {
+        let fleet = self.feeds.fleet.borrow_and_update().clone();
+        let same_pools =
+            fleet.pools.iter().map(|p| &p.id).eq(self.seed.pools.iter().map(|p| &p.id));
+        if !same_pools || fleet.settings != self.seed.settings {
+            self.seed = fleet.clone();
+        }
+        let spec = self.plan.spec(&fleet, &self.seed);
+        if self.offered.as_ref() == Some(&spec) {
+            return Ok(());
+        }
+        let outcome = self.gateway.apply(&spec).await;
+        if matches!(outcome, Err(Error::Admin(_) | Error::Write { .. })) {
+            self.offered = None;
+            sleep(10 * FILE_POLL).await;
+        } else {
+            self.offered = Some(spec);
+        }
+        outcome
+    }
+
+    async fn restart(&mut self, how: &str) {
+        tracing::error!("Envoy exited ({how}); starting it again");
+        if self.started.elapsed() > LONGEST_RESTART_DELAY {
+            self.restart_delay = Duration::ZERO;
+        }
+        loop {
+            sleep(self.restart_delay).await;
+            self.restart_delay =
+                (2 * self.restart_delay).clamp(FIRST_RESTART_DELAY, LONGEST_RESTART_DELAY);
+            match self.gateway.restart().await {
+                Ok(()) => break,
+                Err(error) => tracing::error!("{error}"),
+            }
+        }
+        self.started = Instant::now();
+        tracing::info!("Envoy serves again");
+    }
+}
+
+/// Files that are polled, which works however they are replaced: in place, by rename or by link.
+struct Files {
+    paths: Vec<PathBuf>,
+    seen: Vec<Option<Stamp>>,
+    reported: Vec<Option<Stamp>>,
+}
+
+#[derive(Clone, PartialEq)]
+struct Stamp {
+    inode: u64,
+    length: u64,
+    modified: Option<SystemTime>,
+}
+
+impl Files {
+    fn new(paths: Vec<PathBuf>) -> Self {
+        let seen = stamps(&paths);
+        Self { paths, reported: seen.clone(), seen }
+    }
+
+    /// Reports a change once it has held still between two calls, so a copy can finish first.
+    fn changed(&mut self) -> bool {
+        let earlier = std::mem::replace(&mut self.seen, stamps(&self.paths));
+        let changed = self.seen == earlier && self.seen != self.reported;
+        if changed {
+            self.reported = earlier;
+        }
+        changed
+    }
+}
+
+fn stamps(paths: &[PathBuf]) -> Vec<Option<Stamp>> {
+    let stamp = |path| {
+        let file = std::fs::metadata(path).ok()?;
+        Some(Stamp { inode: file.ino(), length: file.len(), modified: file.modified().ok() })
+    };
+    paths.iter().map(stamp).collect()
+}

@@ -1,0 +1,17 @@
+//! Keeps a gateway's Envoy in step with the config and the fleet.
+//!
+//! A [`Stack`] runs Envoy, with an agent unless it joins others, and follows every change.
+//! [`export`] writes the same config once, for an Envoy that someone else runs.
+
+mod address;
+mod export;
+mod feeds;
+mod follow;
+mod plan;
+mod setup;
+mod stack;
+
+pub use address::AgentAddress;
+pub use export::export;
+pub use setup::{FilterSource, Setup};
+pub use stack::{Options, Stack};

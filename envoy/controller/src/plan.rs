@@ -1,0 +1,257 @@
+//! Turns a config and a fleet into Envoy's [`Spec`].
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::net::{IpAddr, SocketAddr};
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use warmroute_config::{Backend, ClientTls, Config, Identity, Source};
+use warmroute_core::fleet::{Fleet, Pool, Replica, Role, pool_id};
+use warmroute_core::headers;
+use warmroute_core::scan::classify;
+use warmroute_envoy::{self as envoy, INFERENCE_PATHS, Module, Spec};
+
+use crate::address::{AgentAddress, authority};
+use crate::setup::Setup;
+
+/// A config with its certificates read, so that following membership needs no more I/O.
+pub(crate) struct Plan {
+    base: Spec,
+    /// By pool id.
+    backends: HashMap<String, Vec<Access>>,
+    /// The pools with a broken ref, whose replicas may need credentials that were not loaded.
+    broken: HashSet<String>,
+}
+
+/// How to reach one backend's replicas.
+#[derive(Clone)]
+struct Access {
+    name: String,
+    /// The configured host and port; `None` when replicas are discovered.
+    host: Option<(String, u16)>,
+    /// Set when that host is an IP address.
+    address: Option<SocketAddr>,
+    token: Option<String>,
+    tls: Option<envoy::UpstreamTls>,
+}
+
+impl Plan {
+    pub(crate) fn new(setup: &Setup, config: &Config, module: Module) -> anyhow::Result<Self> {
+        let mut backends = HashMap::new();
+        for model in &config.models {
+            let access = model.backends.iter().map(Access::new).collect::<anyhow::Result<_>>()?;
+            backends.insert(pool_id(&model.name), access);
+        }
+        let broken = config.models.iter().filter(|model| model.skipped.iter().any(|it| it.broken));
+        let broken = broken.map(|model| pool_id(&model.name)).collect();
+        Ok(Self { base: base_spec(setup, config, module)?, backends, broken })
+    }
+
+    pub(crate) fn module(&self) -> &Module {
+        &self.base.filter.module
+    }
+
+    pub(crate) fn swap_module(&mut self, module: Module) -> Module {
+        std::mem::replace(&mut self.base.filter.module, module)
+    }
+
+    /// The fleet lags behind the config, so its replicas keep the token and TLS that `old` had for
+    /// them for as long as it lists them.
+    pub(crate) fn keep_credentials_from(&mut self, old: &Self, fleet: &Fleet) {
+        for pool in &fleet.pools {
+            for replica in &pool.replicas {
+                if let (None, Some(kept)) = (self.access(pool, replica), old.access(pool, replica))
+                {
+                    self.backends.entry(pool.id.clone()).or_default().push(kept.clone());
+                }
+            }
+        }
+    }
+
+    /// An address outranks a ref's name: unnamed refs are numbered, so an edit shifts their names,
+    /// and the fleet may come from another version of the config.
+    fn access(&self, pool: &Pool, replica: &Replica) -> Option<&Access> {
+        let address: SocketAddr = replica.endpoint.parse().ok()?;
+        let backends = self.backends.get(&pool.id)?;
+        let by_name = |access: &&Access| {
+            access.address.is_none()
+                && access.name == replica.backend_ref
+                && access.host.as_ref().is_none_or(|(_, port)| *port == address.port())
+        };
+        let by_address = backends.iter().find(|access| access.address == Some(address));
+        by_address.or_else(|| backends.iter().find(by_name))
+    }
+
+    /// Envoy's clusters follow `fleet`. The filter starts from `seed`.
+    pub(crate) fn spec(&self, fleet: &Fleet, seed: &Fleet) -> Spec {
+        let mut spec = self.base.clone();
+        spec.pools = fleet.pools.iter().map(|pool| self.pool(pool)).collect();
+        spec.filter.fleet = serde_json::to_value(seed).ok();
+        spec
+    }
+
+    fn pool(&self, pool: &Pool) -> envoy::Pool {
+        let mut endpoints = BTreeMap::<SocketAddr, envoy::Endpoint>::new();
+        let mut backends = self.backends.get(&pool.id).into_iter().flatten();
+        let is_guarded = self.broken.contains(&pool.id)
+            || backends.any(|access| access.token.is_some() || access.tls.is_some());
+        // What Envoy does not know it cannot choose, even when the filter fails open.
+        let serving = pool.replicas.iter().filter(|r| r.role != Role::Prefill && !r.cordoned);
+        let some_take_name = serving.clone().any(|replica| takes_a_name(pool, replica));
+        for replica in serving {
+            let Ok(address) = replica.endpoint.parse() else { continue };
+            let access = self.access(pool, replica);
+            if access.is_none() && is_guarded {
+                tracing::warn!(%address, "left out: this gateway's config has no credentials for it");
+                continue;
+            }
+            // Data-parallel ranks share an address.
+            let endpoint = endpoints.entry(address).or_insert_with(|| endpoint(address, access));
+            // It would answer 404, but stays in the cluster for requests that name what it serves.
+            endpoint.unserved_paths = if some_take_name && !takes_a_name(pool, replica) {
+                self.base.paths.clone()
+            } else {
+                self.unserved_paths(replica)
+            };
+            endpoint.weight = endpoint.weight.saturating_add(replica.weight);
+        }
+        envoy::Pool { id: pool.id.clone(), endpoints: endpoints.into_values().collect() }
+    }
+
+    fn unserved_paths(&self, replica: &Replica) -> Vec<String> {
+        let lacks = |api| !replica.apis.is_empty() && !replica.apis.contains(&api);
+        self.base.paths.iter().filter(|path| classify(path).0.is_some_and(lacks)).cloned().collect()
+    }
+}
+
+impl Access {
+    fn new(backend: &Backend) -> anyhow::Result<Self> {
+        let host = match &backend.source {
+            Source::Host { host, port } => Some((host.clone(), *port)),
+            Source::Kubernetes(_) => None,
+        };
+        let literal = |(host, port): &(String, u16)| {
+            Some(SocketAddr::new(host.parse::<IpAddr>().ok()?.to_canonical(), *port))
+        };
+        Ok(Self {
+            name: backend.name.clone(),
+            address: host.as_ref().and_then(literal),
+            host,
+            token: backend.token.as_ref().map(|token| token.expose().to_owned()),
+            tls: backend.tls.as_ref().map(upstream_tls).transpose()?,
+        })
+    }
+}
+
+/// Whether `replica` accepts one of its pool's names, as far as is known.
+fn takes_a_name(pool: &Pool, replica: &Replica) -> bool {
+    let served = &replica.served_models;
+    let is_pools = |name: &String| *name == pool.model || pool.aliases.contains(name);
+    pool.catch_all || served.is_empty() || served.iter().any(is_pools)
+}
+
+fn endpoint(address: SocketAddr, access: Option<&Access>) -> envoy::Endpoint {
+    let configured = access.and_then(|access| access.host.clone());
+    let (host, port) = configured.unwrap_or_else(|| (address.ip().to_string(), address.port()));
+    envoy::Endpoint {
+        address,
+        authority: authority(&host, port),
+        weight: 0,
+        unserved_paths: Vec::new(),
+        token: access.and_then(|access| access.token.clone()),
+        tls: access.and_then(|access| access.tls.clone()).map(|tls| named(tls, &host)),
+    }
+}
+
+fn base_spec(setup: &Setup, config: &Config, module: Module) -> anyhow::Result<Spec> {
+    let gateway = &config.gateway;
+    let mut stripped = headers::STRIPPED.to_vec();
+    let mut semantic_router = None;
+    if let Some(address) = &gateway.semantic_router {
+        let AgentAddress { host, port } = address.parse().map_err(anyhow::Error::msg)?;
+        semantic_router = Some(envoy::Service { host, port, tls: None });
+        // The router behind this listener is the only one that may choose the model.
+        stripped.push(headers::SELECTED_MODEL);
+    }
+    let agents =
+        setup.agents.iter().map(|address| agent_service(address, setup.owns_agent, config));
+    Ok(Spec {
+        node: setup.node.clone(),
+        listen: setup.listen,
+        admin: setup.envoy_admin,
+        tls: gateway.tls.as_ref().map(key_pair).transpose()?,
+        api_keys: gateway.api_keys.iter().map(|key| key.expose().to_owned()).collect(),
+        paths: gateway.paths.clone().unwrap_or_else(|| INFERENCE_PATHS.map(String::from).to_vec()),
+        headers: envoy::Headers {
+            destination: headers::DESTINATION,
+            pool: headers::POOL,
+            stripped,
+        },
+        pools: Vec::new(),
+        agents: agents.collect::<anyhow::Result<_>>()?,
+        semantic_router,
+        access_log: gateway.access_log.as_deref().map(std::path::absolute).transpose()?,
+        filter: envoy::Filter {
+            module,
+            header_only: gateway.header_only,
+            agent_token: config.agent.token.as_ref().map(|token| token.expose().to_owned()),
+            fleet: None,
+        },
+    })
+}
+
+fn agent_service(
+    address: &AgentAddress,
+    is_own: bool,
+    config: &Config,
+) -> anyhow::Result<envoy::Service> {
+    let security = &config.agent;
+    let client = upstream_tls(&security.client_tls.clone().unwrap_or_default())?;
+    let tls = match (&security.tls, &security.client_tls) {
+        // Its certificate is unlikely to name the loopback address, but is known exactly.
+        (Some(own), _) if is_own => {
+            let trust = envoy::Trust::Pem(read_pem(&own.cert_file)?);
+            Some(envoy::UpstreamTls { trust, server_name: None, ..client })
+        }
+        (None, Some(_)) if is_own => None,
+        (None, None) => None,
+        _ => Some(named(client, &address.host)),
+    };
+    Ok(envoy::Service { host: address.host.clone(), port: address.port, tls })
+}
+
+/// The certificate files that [`Plan::new`] reads.
+pub(crate) fn certificate_files(config: &Config) -> Vec<PathBuf> {
+    let backends = config.models.iter().flat_map(|model| &model.backends);
+    let clients: Vec<_> = backends.flat_map(|b| &b.tls).chain(&config.agent.client_tls).collect();
+    let servers = config.gateway.tls.iter().chain(&config.agent.tls);
+    let identities = clients.iter().flat_map(|tls| &tls.identity).chain(servers);
+    let pairs = identities.flat_map(|identity| [&identity.cert_file, &identity.key_file]);
+    pairs.chain(clients.iter().flat_map(|tls| &tls.ca_file)).cloned().collect()
+}
+
+fn upstream_tls(tls: &ClientTls) -> anyhow::Result<envoy::UpstreamTls> {
+    let ca = tls.ca_file.as_deref().map(read_pem).transpose()?;
+    Ok(envoy::UpstreamTls {
+        trust: ca.map_or(envoy::Trust::System, envoy::Trust::Pem),
+        server_name: tls.server_name.clone(),
+        identity: tls.identity.as_ref().map(key_pair).transpose()?,
+    })
+}
+
+fn named(mut tls: envoy::UpstreamTls, host: &str) -> envoy::UpstreamTls {
+    tls.server_name.get_or_insert_with(|| host.to_owned());
+    tls
+}
+
+fn key_pair(identity: &Identity) -> anyhow::Result<envoy::KeyPair> {
+    Ok(envoy::KeyPair { chain: read_pem(&identity.cert_file)?, key: read_pem(&identity.key_file)? })
+}
+
+/// Envoy takes an empty list of trusted certificates to mean that any will do.
+fn read_pem(file: &Path) -> anyhow::Result<String> {
+    let text =
+        std::fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()))?;
+    anyhow::ensure!(text.contains("-----END "), "{} holds no whole PEM block", file.display());
+    Ok(text)
+}

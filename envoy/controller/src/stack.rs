@@ -1,0 +1,148 @@
+//! Envoy and its agent, started and stopped together. `up` and `demo` both run one.
+
+use std::net::SocketAddr;
+use std::num::NonZeroUsize;
+use std::time::Duration;
+
+use anyhow::Context;
+use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::task::AbortOnDropHandle;
+use warmroute_agent::Running;
+use warmroute_config::Config;
+use warmroute_envoy::Gateway;
+
+use crate::AgentAddress;
+use crate::feeds::{self, Feeds};
+use crate::follow::Follower;
+use crate::setup::{FilterSource, Setup};
+
+const CONNECT_LIMIT: Duration = Duration::from_secs(60);
+const CONNECT_POLL: Duration = Duration::from_millis(25);
+
+/// How to run a gateway.
+pub struct Options {
+    /// The config, and how to run the agent if there are no `remote_agents`.
+    pub agent: warmroute_agent::Options,
+    /// The agents to join, in the order that they are tried.
+    pub remote_agents: Vec<AgentAddress>,
+    /// Where clients connect.
+    pub listen: SocketAddr,
+    /// Envoy's admin listener.
+    pub envoy_admin: SocketAddr,
+    /// Envoy's worker threads; `None` for one per core, up to 16.
+    pub workers: Option<NonZeroUsize>,
+    /// The module to run.
+    pub filter: FilterSource,
+}
+
+impl Options {
+    /// Its own agent, with every port but `listen` chosen free.
+    pub fn new(config: Config, listen: SocketAddr, filter: FilterSource) -> Self {
+        Self {
+            agent: warmroute_agent::Options::new(config),
+            remote_agents: Vec::new(),
+            listen,
+            envoy_admin: ([127, 0, 0, 1], 0).into(),
+            workers: None,
+            filter,
+        }
+    }
+}
+
+/// A serving gateway. Dropping it kills Envoy without a drain.
+pub struct Stack {
+    traffic: SocketAddr,
+    scheme: &'static str,
+    envoy_admin: SocketAddr,
+    agent: Option<Running>,
+    following: DropGuard,
+    follower: AbortOnDropHandle<Gateway>,
+}
+
+impl Stack {
+    /// Returns once Envoy serves and, if the agent is its own, the filter has connected to it.
+    pub async fn start(options: Options) -> anyhow::Result<Self> {
+        let stop = CancellationToken::new();
+        let following = stop.clone().drop_guard();
+        let scheme = if options.agent.config.gateway.tls.is_some() { "https" } else { "http" };
+        let mut agents = options.remote_agents;
+        let (agent, feeds) = if agents.is_empty() {
+            let agent = warmroute_agent::start(options.agent).await?;
+            agents.push(agent.addresses.grpc.into());
+            let feeds = Feeds { config: agent.config.clone(), fleet: agent.fleet.clone() };
+            (Some(agent), feeds)
+        } else {
+            let (config, file) = (options.agent.config, options.agent.config_file);
+            (None, feeds::join(&agents, config, file, stop.clone()).await?)
+        };
+        let setup = Setup {
+            node: node_name(),
+            listen: options.listen,
+            envoy_admin: options.envoy_admin,
+            agents,
+            owns_agent: agent.is_some(),
+        };
+        setup.warn_of_risks(&feeds.config.borrow());
+        let mut follower = Follower::start(setup, feeds, options.filter, options.workers).await?;
+        if agent.is_some() {
+            tokio::time::timeout(CONNECT_LIMIT, until_connected(&follower.gateway))
+                .await
+                .context(
+                    "the filter did not connect to the agent; WARMROUTE_LOG=debug shows more",
+                )??;
+        }
+        // The first scrapes may have found a prefill replica, which must not get the first request.
+        follower.follow_fleet().await;
+        let (traffic, envoy_admin) =
+            (follower.gateway.traffic_address(), follower.gateway.admin_address());
+        let follower = AbortOnDropHandle::new(tokio::spawn(async move {
+            stop.run_until_cancelled(follower.run()).await;
+            follower.gateway
+        }));
+        Ok(Self { traffic, scheme, envoy_admin, agent, following, follower })
+    }
+
+    /// Where clients connect.
+    pub fn traffic(&self) -> SocketAddr {
+        self.traffic
+    }
+
+    /// Whether clients connect with `http` or `https`.
+    pub fn scheme(&self) -> &'static str {
+        self.scheme
+    }
+
+    /// Envoy's admin listener.
+    pub fn envoy_admin(&self) -> SocketAddr {
+        self.envoy_admin
+    }
+
+    /// Its own agent, unless it joined others.
+    pub fn agent(&self) -> Option<&Running> {
+        self.agent.as_ref()
+    }
+
+    /// Gives running requests up to `limit` to finish. The agent goes last, to get their records.
+    pub async fn drain(self, limit: Duration) {
+        drop(self.following);
+        if let Ok(gateway) = self.follower.await {
+            gateway.stop(limit).await;
+        }
+        if let Some(agent) = self.agent {
+            agent.shutdown().await;
+        }
+    }
+}
+
+async fn until_connected(gateway: &Gateway) -> anyhow::Result<()> {
+    while !gateway.agent_connected().await? {
+        tokio::time::sleep(CONNECT_POLL).await;
+    }
+    Ok(())
+}
+
+/// Tells gateways apart in `status`, on one host or many.
+fn node_name() -> String {
+    let host = std::fs::read_to_string("/proc/sys/kernel/hostname");
+    format!("{}-{}", host.as_deref().map_or("warmroute", str::trim), std::process::id())
+}

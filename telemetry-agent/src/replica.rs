@@ -1,0 +1,236 @@
+//! One replica address, however many pools share it, and what its scrapes have shown.
+
+pub(crate) mod profile;
+pub(crate) mod scrape;
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use tokio::sync::Notify;
+use warmroute_config::Backend;
+use warmroute_core::fleet::ReplicaId;
+use warmroute_core::observation::{Health, RankLoad, Signals};
+use warmroute_engines::{Report, ScrapeError};
+
+use self::profile::Profile;
+use crate::state::State;
+use crate::{lock, millis, unix_ms};
+
+pub(crate) struct Member {
+    pub(crate) addr: SocketAddr,
+    /// `addr` as the fleet spells it.
+    pub(crate) endpoint: String,
+    /// The settings that it is scraped with. For its ref's name and weight, see the fleet.
+    pub(crate) backend: Backend,
+    seen: Mutex<Seen>,
+    http: Mutex<Option<Http>>,
+    fleet_changed: Arc<Notify>,
+    signals_changed: Arc<Notify>,
+}
+
+/// How to call a replica.
+#[derive(Clone)]
+pub(crate) struct Http {
+    /// It carries the replica's token, trusts its CA and sets no time limit.
+    pub(crate) client: reqwest::Client,
+    /// Without a trailing slash.
+    pub(crate) base_url: String,
+}
+
+/// A replica's latest telemetry.
+#[derive(Clone)]
+pub(crate) struct Telemetry {
+    /// The last good scrape.
+    pub(crate) report: Option<Arc<Report>>,
+    /// Why the latest scrape failed, if it did.
+    pub(crate) error: Option<Arc<ScrapeError>>,
+    /// The time since the last good scrape.
+    pub(crate) age: Option<Duration>,
+    pub(crate) health: Health,
+    /// Rises when the engine restarts, or clears its whole cache.
+    pub(crate) epoch: u64,
+}
+
+#[derive(Clone, Default)]
+struct Seen {
+    report: Option<(Arc<Report>, Instant)>,
+    error: Option<Arc<ScrapeError>>,
+    profile: Arc<Profile>,
+    epoch: u64,
+    /// The ranks that have cleared their cache alone.
+    rank_epochs: BTreeMap<u32, u64>,
+    start: Start,
+}
+
+/// When a replica began to serve, which sets its ramp.
+#[derive(Clone, Copy, Default)]
+enum Start {
+    /// Before the agent did.
+    #[default]
+    Earlier,
+    /// At its next good scrape.
+    Awaited,
+    At(Instant),
+}
+
+impl Seen {
+    fn health(&self) -> Health {
+        let reported = self.report.as_ref().map(|(report, _)| report.observation.health);
+        self.error.as_ref().map(|error| error.health).or(reported).unwrap_or_default()
+    }
+
+    fn was_scraped(&self) -> bool {
+        self.report.is_some() || self.error.is_some()
+    }
+
+    fn epoch_of(&self, rank: Option<u32>) -> u64 {
+        *rank.and_then(|rank| self.rank_epochs.get(&rank)).unwrap_or(&self.epoch)
+    }
+
+    fn begin_epoch(&mut self, rank: Option<u32>) {
+        let latest = self.rank_epochs.values().fold(self.epoch, |latest, epoch| latest.max(*epoch));
+        let epoch = unix_ms().max(latest + 1);
+        match rank.filter(|_| self.profile.targets().any(|target| target == rank)) {
+            Some(rank) => _ = self.rank_epochs.insert(rank, epoch),
+            None => (self.epoch, self.rank_epochs) = (epoch, BTreeMap::new()),
+        }
+    }
+
+    fn accept(&mut self, report: Report) {
+        if report.restarted {
+            self.begin_epoch(None);
+            self.start = Start::Awaited;
+        }
+        let profile = self.profile.after(&report);
+        if profile != *self.profile {
+            self.profile = Arc::new(profile);
+        }
+        self.report = Some((Arc::new(report), Instant::now()));
+        self.error = None;
+    }
+}
+
+impl Member {
+    pub(crate) fn new(addr: SocketAddr, backend: &Backend, state: &State) -> Self {
+        let start = if state.is_ready() { Start::Awaited } else { Start::Earlier };
+        Self {
+            addr,
+            endpoint: addr.to_string(),
+            backend: backend.clone(),
+            seen: Mutex::new(Seen { start, ..Seen::default() }),
+            http: Mutex::default(),
+            fleet_changed: state.fleet_changed.clone(),
+            signals_changed: state.signals_changed.clone(),
+        }
+    }
+
+    /// The same replica, to be scraped with other settings.
+    pub(crate) fn with_backend(&self, backend: &Backend, state: &State) -> Self {
+        Self { seen: Mutex::new(lock(&self.seen).clone()), ..Self::new(self.addr, backend, state) }
+    }
+
+    pub(crate) fn telemetry(&self) -> Telemetry {
+        let seen = lock(&self.seen);
+        Telemetry {
+            report: seen.report.as_ref().map(|(report, _)| report.clone()),
+            error: seen.error.clone(),
+            age: seen.report.as_ref().map(|(_, at)| at.elapsed()),
+            health: seen.health(),
+            epoch: seen.epoch,
+        }
+    }
+
+    /// `None` before its first scrape, and while its TLS files cannot be read.
+    pub(crate) fn http(&self) -> Option<Http> {
+        lock(&self.http).clone()
+    }
+
+    /// Tells every gateway, at once, to forget what it placed on one rank or on all.
+    pub(crate) fn cache_cleared(&self, rank: Option<u32>) {
+        lock(&self.seen).begin_epoch(rank);
+        self.signals_changed.notify_one();
+    }
+
+    pub(crate) fn profile(&self) -> Arc<Profile> {
+        lock(&self.seen).profile.clone()
+    }
+
+    /// Whether any scrape has ended, well or badly.
+    pub(crate) fn was_scraped(&self) -> bool {
+        lock(&self.seen).was_scraped()
+    }
+
+    pub(crate) fn set_http(&self, http: Option<Http>) {
+        *lock(&self.http) = http;
+    }
+
+    pub(crate) fn record(&self, scrape: Result<Report, ScrapeError>) {
+        let mut seen = lock(&self.seen);
+        let (first, profile) = (!seen.was_scraped(), seen.profile.clone());
+        let before = (seen.health(), seen.epoch);
+        match scrape {
+            Ok(report) => seen.accept(report),
+            Err(error) => seen.error = Some(Arc::new(error)),
+        }
+        match (seen.start, seen.health()) {
+            (Start::Earlier, Health::Unhealthy) if first => seen.start = Start::Awaited,
+            (Start::Awaited, health) if health != Health::Unhealthy && seen.error.is_none() => {
+                seen.start = Start::At(Instant::now())
+            }
+            _ => {}
+        }
+        if first || !Arc::ptr_eq(&profile, &seen.profile) {
+            self.fleet_changed.notify_one();
+        }
+        if before != (seen.health(), seen.epoch) {
+            self.signals_changed.notify_one();
+        }
+    }
+
+    /// Adds the signals of each of its routing targets.
+    pub(crate) fn add_signals(&self, out: &mut Vec<Signals>) {
+        let seen = lock(&self.seen);
+        out.extend(seen.profile.targets().map(|rank| Signals {
+            replica: ReplicaId::of(&self.endpoint, rank),
+            health: seen.health(),
+            epoch: seen.epoch_of(rank),
+            uptime_ms: match seen.start {
+                Start::Earlier => None,
+                Start::Awaited => Some(0),
+                Start::At(start) => Some(millis(start.elapsed())),
+            },
+            age_ms: seen.report.as_ref().map(|(_, at)| millis(at.elapsed())),
+            ..seen.report.as_ref().map(|(report, _)| measured(report, rank)).unwrap_or_default()
+        }));
+    }
+}
+
+/// A rank that is missing from a scrape has unknown load.
+fn measured(report: &Report, rank: Option<u32>) -> Signals {
+    let whole = &report.observation;
+    let load = match rank {
+        Some(rank) => {
+            whole.ranks.iter().find(|load| load.rank == rank).cloned().unwrap_or_default()
+        }
+        None => RankLoad {
+            rank: 0,
+            queue_depth: whole.queue_depth.map(|queue| queue.saturating_add(report.hidden_queue)),
+            active_requests: whole.active_requests,
+            kv_usage: whole.kv_usage,
+            kv_capacity_tokens: whole.kv_capacity_tokens,
+        },
+    };
+    let reuses_nothing = whole.prefix_caching == Some(false);
+    Signals {
+        queue_depth: load.queue_depth,
+        active_requests: load.active_requests,
+        kv_usage: load.kv_usage,
+        kv_capacity_tokens: if reuses_nothing { Some(0) } else { load.kv_capacity_tokens },
+        kv_block_tokens: whole.kv_block_tokens,
+        adapters: whole.adapters.as_deref().map(|names| profile::bounded(names).cloned().collect()),
+        confidence: whole.confidence,
+        ..Signals::default()
+    }
+}

@@ -1,0 +1,86 @@
+//! Scrapes one replica, in a task of its own so that a hung replica delays no other.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, sleep_until};
+use warmroute_engines::{Fault, Report, ScrapeError, Scraper};
+
+use crate::replica::{Http, Member};
+use crate::state::State;
+
+/// The first scrapes of a large fleet are spread over this long.
+const FIRST_STAGGER: Duration = Duration::from_millis(100);
+/// A fault is over once scrapes have been good for this long, so one that flaps is logged once.
+const RECOVERY: Duration = Duration::from_secs(2);
+
+/// Runs until it is dropped.
+pub(crate) async fn run(member: Arc<Member>, state: Arc<State>) {
+    sleep(FIRST_STAGGER.mul_f64(fastrand::f64())).await;
+    let mut log = FaultLog::default();
+    loop {
+        let timeout = state.config().scrape_timeout;
+        let mut scraper = Scraper::new(&member.backend, member.addr, timeout);
+        // A phase of its own keeps the replicas' scrapes from coming in bursts.
+        let mut due = Instant::now() - state.config().scrape_period.mul_f64(fastrand::f64());
+        while state.config().scrape_timeout == timeout {
+            let scrape = scraper.scrape().await;
+            log.note(&member.endpoint, &scrape);
+            member.set_http(scraper.client().map(|client| Http {
+                client: client.clone(),
+                base_url: scraper.base_url().to_owned(),
+            }));
+            member.record(scrape);
+            due = next_due(due, state.config().scrape_period, Instant::now());
+            sleep_until(due).await;
+        }
+    }
+}
+
+/// The next beat of `period` after `now`. Beats that a slow scrape missed are not made up.
+fn next_due(last: Instant, period: Duration, now: Instant) -> Instant {
+    let into_beat = (now - last).as_nanos() % period.as_nanos().max(1);
+    now + period - Duration::from_nanos(into_beat as u64)
+}
+
+/// Logs each kind of fault once, until the replica has recovered.
+#[derive(Default)]
+struct FaultLog {
+    logged: Vec<Fault>,
+    last_failure: Option<Instant>,
+}
+
+impl FaultLog {
+    fn note(&mut self, replica: &str, scrape: &Result<Report, ScrapeError>) {
+        match scrape {
+            Ok(report) => {
+                if report.restarted {
+                    tracing::info!(replica, "replica restarted");
+                }
+                if self.last_failure.take_if(|at| at.elapsed() >= RECOVERY).is_some() {
+                    self.logged.clear();
+                    tracing::info!(replica, "replica recovered");
+                }
+            }
+            Err(ScrapeError { fault, cause, fix, .. }) => {
+                self.last_failure = Some(Instant::now());
+                if !self.logged.contains(fault) {
+                    self.logged.push(*fault);
+                    tracing::warn!(replica, fix, "scrape failed: {cause}");
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slow_scrape_keeps_its_phase_and_causes_no_burst() {
+        let (start, ms) = (Instant::now(), Duration::from_millis);
+        assert_eq!(next_due(start, ms(250), start + ms(3)), start + ms(250));
+        assert_eq!(next_due(start, ms(250), start + ms(5_010)), start + ms(5_250));
+    }
+}

@@ -1,0 +1,145 @@
+//! The advisory probe: which replica would get this chat, how much of it is cached there, and how
+//! busy it is. It only reads the merged view, and neither logs nor keeps a prompt.
+
+mod body;
+mod events;
+mod prediction;
+mod rejection;
+mod reply;
+mod request;
+mod reuse;
+mod tokens;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Json;
+use axum::extract::{self, Request};
+use axum::response::{IntoResponse, Response};
+use axum::routing::post;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use self::body::Upload;
+use self::events::Indexes;
+use self::rejection::{Code, Rejection};
+use self::reply::Reply;
+use self::request::Question;
+use self::tokens::Tokenizers;
+use crate::replica::Member;
+use crate::state::State;
+
+const PATH: &str = "/v1/routing/probe";
+
+#[derive(Clone, Copy)]
+pub(crate) struct Limits {
+    /// From the request's headers to the reply.
+    pub(crate) timeout: Duration,
+    /// Further probes are refused, not queued.
+    pub(crate) concurrency: usize,
+}
+
+pub(crate) struct Probe {
+    state: Arc<State>,
+    indexes: Indexes,
+    tokenizers: Tokenizers,
+    slots: Arc<Semaphore>,
+    timeout: Duration,
+    /// Tells one run of one agent from another.
+    instance: String,
+}
+
+impl Probe {
+    /// With no limits the probe is off. Events are still followed, for their cache clearings.
+    pub(crate) fn new(state: Arc<State>, limits: Option<Limits>) -> Arc<Self> {
+        Arc::new(Self {
+            indexes: Indexes::new(limits.is_some()),
+            tokenizers: limits
+                .map(|_| Tokenizers::follow(state.watch_config()))
+                .unwrap_or_default(),
+            slots: Arc::new(Semaphore::new(limits.map_or(0, |limits| limits.concurrency))),
+            timeout: limits.map(|limits| limits.timeout).unwrap_or_default(),
+            instance: format!("warmroute-{:08x}", fastrand::u32(..)),
+            state,
+        })
+    }
+
+    /// Follows the member's KV events, if it has any, until it is dropped.
+    pub(crate) async fn follow(self: Arc<Self>, member: Arc<Member>) {
+        self.indexes.follow(member).await;
+    }
+
+    async fn answer(
+        &self,
+        headers: &http::HeaderMap,
+        upload: &mut Upload,
+    ) -> Result<Reply, Rejection> {
+        let slot = Slot::take(&self.slots)?;
+        let work = async {
+            request::check_headers(headers)?;
+            let body = upload.read().await?;
+            let question = Arc::new(slot.run(move || Question::parse(&body)).await??);
+            prediction::predict(self, &slot, headers, question).await
+        };
+        tokio::time::timeout(self.timeout, work)
+            .await
+            .map_err(|_| Code::ProbeTimeout.because("it took longer than --probe-timeout"))?
+    }
+}
+
+pub(crate) fn router(probe: Arc<Probe>) -> axum::Router {
+    axum::Router::new().route(PATH, post(handle)).with_state(probe)
+}
+
+async fn handle(extract::State(probe): extract::State<Arc<Probe>>, request: Request) -> Response {
+    let (head, body) = request.into_parts();
+    let mut upload = Upload::new(body);
+    match probe.answer(&head.headers, &mut upload).await {
+        Ok(reply) => Json(reply).into_response(),
+        Err(rejection) => {
+            upload.discard(probe.timeout);
+            rejection.into_response()
+        }
+    }
+}
+
+/// One probe's share of the concurrency.
+struct Slot(Arc<OwnedSemaphorePermit>);
+
+impl Slot {
+    fn take(slots: &Arc<Semaphore>) -> Result<Self, Rejection> {
+        let full = |_| Code::ProbeOverloaded.because("--probe-concurrency probes are running");
+        Ok(Self(Arc::new(slots.clone().try_acquire_owned().map_err(full)?)))
+    }
+
+    /// Runs CPU-bound work away from the threads that scrape and stream. Such work cannot be
+    /// cancelled, so it keeps the slot until it ends, even after its probe has timed out.
+    async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T, Rejection> {
+        let permit = self.0.clone();
+        let task = tokio::task::spawn_blocking(move || {
+            let _permit = permit;
+            work()
+        });
+        task.await.map_err(|_| Code::PreprocessingFailed.because("preparing the prompt failed"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn work_that_outlives_its_probe_keeps_the_slot_and_blocks_no_task() {
+        let slots = Arc::new(Semaphore::new(1));
+        let (finish, finished) = std::sync::mpsc::channel::<()>();
+        let probe = async { Slot::take(&slots)?.run(move || finished.recv()).await };
+        // This runtime has one thread, so the timer fires only if the work is elsewhere.
+        assert!(tokio::time::timeout(Duration::from_millis(10), probe).await.is_err());
+        assert!(Slot::take(&slots).is_err());
+        finish.send(()).unwrap();
+        drop(slots.acquire().await.unwrap());
+        assert!(Slot::take(&slots).is_ok());
+    }
+}
