@@ -24,25 +24,8 @@ impl Dialect {
         }
     }
 
-    /// Text that every event with a report holds. `usage` would not do: vLLM can put a null one
-    /// in every event, and llama.cpp's `timings` come without it.
-    pub(super) fn hint(self) -> &'static [u8] {
-        match self {
-            Self::Completions => b"\"prompt_",
-            Self::Responses | Self::Messages => b"put_tokens\"",
-            Self::Triton => b"\"kv_cache_reused_block",
-            Self::Unknown => b"_tokens\"",
-        }
-    }
-
-    /// Rules out the likes of `"prompt_token_ids":null`, given what follows the hint.
-    pub(super) fn confirms_hint(self, after: &[u8]) -> bool {
-        self != Self::Completions || after.starts_with(b"tokens\"") || after.starts_with(b"n\"")
-    }
-
-    /// Whether `event` is a report. Each of these counts implies the hint, so that skipping an
-    /// event and reading it in pieces come to the same.
-    fn is_report(self, event: &Counts) -> bool {
+    /// Whether `event` is a report. Each of these counts implies the dialect's hint.
+    pub(super) fn is_report(self, event: &Counts) -> bool {
         let needs: &[Count] = match self {
             Self::Completions => &[Count::Prompt, Count::Evaluated],
             Self::Responses | Self::Messages => &[Count::Input, Count::Output],
@@ -86,10 +69,7 @@ impl Counts {
     }
 
     /// Takes in the counts of a later event.
-    pub(super) fn update(&mut self, mut event: Self, dialect: Dialect) {
-        if !dialect.is_report(&event) {
-            return;
-        }
+    pub(super) fn update(&mut self, mut event: Self) {
         // No prompt is empty: zeros stand in for counts that another event gives.
         if event.whole_input() == Some(0) {
             for count in [Count::Input, Count::Cached, Count::CacheRead, Count::CacheCreation] {

@@ -1,138 +1,100 @@
-//! Walks a reply's JSON for the few members that report usage. Unlike the request lexer it checks
+//! Walks a reply's JSON for the few members that we read. Unlike the request lexer it checks
 //! nothing, so it can leap over text, log-probabilities and embeddings.
 
 use std::mem::take;
 
 use memchr::{memchr2, memchr3};
 
-use super::counts::{Count, Counts, Dialect};
-use crate::request::id_hash;
+use super::event::{Event, Kind};
+use super::member::{Member, Scope};
+use super::progress::Progress;
+use super::word::Word;
 use crate::scan::MAX_ID_BYTES;
 
-/// Longer than any key or count that matters, so one that is cut short matches none.
-const WORD_BYTES: usize = 32;
-
-/// An object that may hold usage.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-enum Scope {
-    #[default]
-    Outside,
-    Root,
-    /// The `response` or `message` that an event wraps.
-    Envelope,
-    Usage,
-    Details,
-    Timings,
+#[derive(Clone, Copy, Debug, Default)]
+struct Frame {
+    scope: Scope,
+    /// What the objects are in the list that is open in this one.
+    elements: Option<Scope>,
 }
 
-/// What the value being read is.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-enum Member {
-    #[default]
-    Other,
-    Object(Scope),
-    Count(Count),
-    Id,
-}
-
-/// The place in one JSON document.
+/// The place in a JSON reply, or in one event's data.
 #[derive(Debug, Default)]
-struct Cursor {
-    /// The open objects that may hold usage, innermost first.
-    scopes: [Scope; 4],
+pub(super) struct Walker {
+    /// The open objects that we read, innermost first.
+    frames: [Frame; 4],
     /// How many other objects are open inside those.
     foreign_depth: u32,
+    /// How many lists are open around them. Nothing in such a list is read.
+    outer_lists: u32,
+    /// Whether nothing matters before the next string or brace, as in a list of numbers.
+    leaping: bool,
     member: Member,
     in_string: bool,
     after_backslash: bool,
     /// The start of the last string or bare value.
-    word: [u8; WORD_BYTES],
-    word_len: usize,
-    /// Whether any of `word` was outside quotes, in which case it is no key.
+    word: Word,
+    /// Whether any of `word` was outside quotes, in which case it is no key or name.
     bare: bool,
-    /// Held back until the document is whole.
-    counts: Counts,
-}
-
-#[derive(Debug)]
-pub(super) struct Walker {
-    dialect: Dialect,
-    /// The object whose `id` names the response.
-    id_scope: Scope,
-    cursor: Cursor,
     id: Vec<u8>,
-    response_id: Option<u64>,
-    counts: Counts,
+    /// Held back until the document is whole.
+    event: Event,
+    /// Whether there has been anything but white space.
+    begun: bool,
+    /// Whether an event's one document is over.
+    over: bool,
 }
 
 impl Walker {
-    pub(super) fn new(dialect: Dialect) -> Self {
-        Self {
-            dialect,
-            id_scope: Scope::Root,
-            cursor: Cursor::default(),
-            id: Vec::new(),
-            response_id: None,
-            counts: Counts::default(),
-        }
-    }
-
-    pub(super) fn counts(&self) -> &Counts {
-        &self.counts
-    }
-
-    pub(super) fn response_id(&self) -> Option<u64> {
-        self.response_id
-    }
-
-    pub(super) fn wants_id(&self) -> bool {
-        self.dialect == Dialect::Responses && self.response_id.is_none()
-    }
-
-    pub(super) fn expect_events(&mut self) {
-        self.id_scope = Scope::Envelope;
-    }
-
-    /// Forgets an unfinished document, so that a broken event does not spoil the next.
-    pub(super) fn end_event(&mut self) {
-        self.cursor = Cursor::default();
-    }
-
-    pub(super) fn feed(&mut self, mut input: &[u8]) {
-        while !input.is_empty() {
-            if self.cursor.in_string {
-                input = self.string(input);
+    pub(super) fn feed(&mut self, mut input: &[u8], reply: &mut Progress) {
+        while !input.is_empty() && !self.over {
+            if self.in_string {
+                input = self.string(input, reply);
                 continue;
             }
-            if self.cursor.foreign_depth > 0 {
+            if self.foreign_depth > 0 || self.leaping {
                 let next = memchr3(b'"', b'{', b'}', input);
                 input = next.and_then(|next| input.get(next..)).unwrap_or_default();
             }
             if let Some((&byte, rest)) = input.split_first() {
-                self.punctuation(byte);
+                self.leaping = false;
+                self.begun |= !byte.is_ascii_whitespace();
+                self.punctuation(byte, reply);
                 input = rest;
             }
         }
     }
 
+    /// Ends an event's data. If that was not a whole document, it is an event that says nothing.
+    pub(super) fn finish(self, reply: &mut Progress) {
+        if self.begun && !self.over {
+            reply.add(Event::default());
+        }
+    }
+
+    fn scope(&self) -> Scope {
+        let [top, ..] = self.frames;
+        top.scope
+    }
+
     /// Reads up to a quote or a backslash, and returns what follows.
-    fn string<'a>(&mut self, input: &'a [u8]) -> &'a [u8] {
-        let escaped = usize::from(take(&mut self.cursor.after_backslash));
+    fn string<'a>(&mut self, input: &'a [u8], reply: &mut Progress) -> &'a [u8] {
+        let escaped = usize::from(take(&mut self.after_backslash));
         let stop = input.get(escaped..).and_then(|rest| memchr2(b'"', b'\\', rest));
         let (text, rest) =
             stop.and_then(|stop| input.split_at_checked(escaped + stop)).unwrap_or((input, &[]));
         self.keep(text);
         match rest.first() {
             Some(b'"') => {
-                self.cursor.in_string = false;
-                if self.cursor.member == Member::Id && (1..=MAX_ID_BYTES).contains(&self.id.len()) {
-                    self.response_id = Some(id_hash(&take(&mut self.id)));
+                self.in_string = false;
+                if self.member == Member::Id && (1..=MAX_ID_BYTES).contains(&self.id.len()) {
+                    reply.set_id(&self.id);
                 }
             }
             Some(_) => {
-                self.cursor.after_backslash = true;
+                self.after_backslash = true;
                 // Keeps an escaped key from matching. An id needs no escape but `\/`.
-                self.cursor.extend_word(b"\\");
+                self.word.extend(b"\\");
             }
             None => {}
         }
@@ -140,108 +102,132 @@ impl Walker {
     }
 
     fn keep(&mut self, text: &[u8]) {
-        if self.cursor.member == Member::Id {
-            let room = (MAX_ID_BYTES + 1).saturating_sub(self.id.len());
-            self.id.extend(text.iter().take(room));
-        } else if self.cursor.foreign_depth == 0 {
-            self.cursor.extend_word(text);
+        match self.member {
+            Member::Id => {
+                let room = (MAX_ID_BYTES + 1).saturating_sub(self.id.len());
+                self.id.extend(text.iter().take(room));
+            }
+            Member::Text | Member::Delta => {
+                let bytes = self.event.text_bytes.get_or_insert(0);
+                *bytes = bytes.saturating_add(u32::try_from(text.len()).unwrap_or(u32::MAX));
+            }
+            _ if self.foreign_depth == 0 => self.word.extend(text),
+            _ => {}
         }
     }
 
-    fn punctuation(&mut self, byte: u8) {
-        let cursor = &mut self.cursor;
+    fn punctuation(&mut self, byte: u8, reply: &mut Progress) {
+        let outside = self.scope() == Scope::Outside;
         match byte {
             b'"' => {
-                (cursor.in_string, cursor.word_len, cursor.bare) = (true, 0, false);
+                (self.in_string, self.bare) = (true, false);
+                self.word.clear();
                 self.id.clear();
             }
             b':' => {
-                self.cursor.member = self.member();
-                self.cursor.word_len = 0;
+                let [top, ..] = &mut self.frames;
+                top.elements = None;
+                let key = if self.bare { &[] } else { self.word.get() };
+                self.member = Member::of(top.scope, key, reply);
+                self.word.clear();
             }
-            b'{' => cursor.open(),
-            b'}' if cursor.foreign_depth > 0 => cursor.foreign_depth -= 1,
-            b'}' => {
-                cursor.end_member();
-                let [closed, a, b, c] = cursor.scopes;
-                cursor.scopes = [a, b, c, Scope::Outside];
-                if closed == Scope::Root {
-                    self.counts.update(take(&mut cursor.counts), self.dialect);
-                }
+            b'{' => self.open(),
+            b'}' if self.foreign_depth > 0 => self.foreign_depth -= 1,
+            b'}' => self.close(reply),
+            b',' => self.end_member(reply),
+            b'[' if outside => self.outer_lists = self.outer_lists.saturating_add(1),
+            b']' if outside => self.close_outer_list(reply),
+            b'[' if self.member == Member::Output => {}
+            b'[' => {
+                let [top, ..] = &mut self.frames;
+                top.elements = take(&mut self.member).elements();
+                self.leaping = true;
             }
-            b',' => cursor.end_member(),
-            b'[' => cursor.member = Member::Other,
             b' ' | b'\t' | b'\r' | b'\n' => {}
             _ => {
-                cursor.bare = true;
-                cursor.extend_word(&[byte]);
+                self.event.other_output |= self.member == Member::Output && byte.is_ascii_digit();
+                self.bare = true;
+                self.word.extend(&[byte]);
             }
-        }
-    }
-
-    /// The meaning of the key just read.
-    fn member(&self) -> Member {
-        let [scope, ..] = self.cursor.scopes;
-        let count = match (scope, self.cursor.word()) {
-            _ if self.cursor.bare => return Member::Other,
-            (_, b"id") if scope == self.id_scope && self.wants_id() => return Member::Id,
-            (Scope::Root, b"response") if self.dialect == Dialect::Responses => {
-                return Member::Object(Scope::Envelope);
-            }
-            (Scope::Root, b"message") if self.dialect == Dialect::Messages => {
-                return Member::Object(Scope::Envelope);
-            }
-            (Scope::Root | Scope::Envelope, b"usage") => return Member::Object(Scope::Usage),
-            (Scope::Root, b"timings") => return Member::Object(Scope::Timings),
-            (Scope::Usage, b"prompt_tokens_details" | b"input_tokens_details") => {
-                return Member::Object(Scope::Details);
-            }
-            (Scope::Usage, b"prompt_tokens") => Count::Prompt,
-            (Scope::Usage, b"completion_tokens") => Count::Completion,
-            (Scope::Usage, b"input_tokens") => Count::Input,
-            (Scope::Usage, b"output_tokens") => Count::Output,
-            (Scope::Usage, b"cache_read_input_tokens") => Count::CacheRead,
-            (Scope::Usage, b"cache_creation_input_tokens") => Count::CacheCreation,
-            (Scope::Details, b"cached_tokens") => Count::Cached,
-            (Scope::Timings, b"cache_n") => Count::Reused,
-            (Scope::Timings, b"prompt_n") => Count::Evaluated,
-            (Scope::Timings, b"predicted_n") => Count::Predicted,
-            (Scope::Root, b"kv_cache_reused_blocks" | b"kv_cache_reused_block") => {
-                Count::ReusedBlocks
-            }
-            _ => return Member::Other,
-        };
-        Member::Count(count)
-    }
-}
-
-impl Cursor {
-    fn word(&self) -> &[u8] {
-        self.word.get(..self.word_len).unwrap_or_default()
-    }
-
-    fn extend_word(&mut self, text: &[u8]) {
-        for (room, byte) in self.word.iter_mut().skip(self.word_len).zip(text) {
-            *room = *byte;
-            self.word_len += 1;
         }
     }
 
     fn open(&mut self) {
-        let [a, b, c, _] = self.scopes;
-        match (a, take(&mut self.member)) {
-            (Scope::Outside, _) => self.scopes = [Scope::Root, a, b, c],
-            (_, Member::Object(scope)) => self.scopes = [scope, a, b, c],
-            _ => self.foreign_depth = self.foreign_depth.saturating_add(1),
+        let member = take(&mut self.member);
+        match member {
+            Member::Output => self.event.other_output = true,
+            Member::PromptProgress => self.event.prompt_progress = true,
+            Member::Error => self.event.failed = true,
+            _ => {}
+        }
+        let [a, b, c, d] = self.frames;
+        let scope = match a.scope {
+            _ if self.foreign_depth > 0 || self.outer_lists > 0 => None,
+            _ if d.scope != Scope::Outside => None,
+            Scope::Outside => Some(Scope::Root),
+            _ => member.object().or(a.elements),
+        };
+        match scope {
+            Some(scope) => self.frames = [Frame { scope, elements: None }, a, b, c],
+            None => self.foreign_depth = self.foreign_depth.saturating_add(1),
         }
     }
 
-    /// A count may be quoted, as Triton's are.
-    fn end_member(&mut self) {
-        if let Member::Count(count) = take(&mut self.member) {
-            let digits = str::from_utf8(self.word()).ok().filter(|word| word.len() < WORD_BYTES);
-            self.counts.set(count, digits.and_then(|digits| digits.parse().ok()));
+    fn close(&mut self, reply: &mut Progress) {
+        self.end_member(reply);
+        let [closed, a, b, c] = self.frames;
+        self.frames = [a, b, c, Frame::default()];
+        if closed.scope == Scope::Root {
+            self.end_document(reply);
         }
-        self.word_len = 0;
+    }
+
+    fn close_outer_list(&mut self, reply: &mut Progress) {
+        if self.outer_lists == 1 {
+            if self.bare && self.word.get() == b"DONE" {
+                self.event.kind = Kind::End;
+            }
+            self.end_document(reply);
+        }
+        self.outer_lists = self.outer_lists.saturating_sub(1);
+    }
+
+    fn end_document(&mut self, reply: &mut Progress) {
+        reply.add(take(&mut self.event));
+        self.over = !reply.is_json();
+    }
+
+    /// Takes in a value that is a string, a number or a literal.
+    fn end_member(&mut self, reply: &Progress) {
+        let (event, word) = (&mut self.event, &self.word);
+        let name = if self.bare { &[] } else { word.get() };
+        match (take(&mut self.member), name) {
+            // A count may be quoted, as Triton's are.
+            (Member::Count(count), _) => event.counts.set(count, word.number()),
+            (Member::ErrorCode, _) => event.code = *word,
+            (Member::Done, _) => event.continues = word.get() == b"false",
+            (_, b"") => {}
+            (Member::EventType, _) => {
+                event.kind = Kind::of(name, reply.dialect);
+                if event.type_name.is_empty() {
+                    event.type_name = *word;
+                }
+            }
+            (Member::ErrorType, _) => event.type_name = *word,
+            (Member::ObjectType, b"response") => event.is_response = true,
+            (Member::Error, _)
+            | (Member::ObjectType | Member::FinishReason, b"error")
+            | (Member::Status, b"failed") => event.failed = true,
+            // vLLM calls a response that it aborted cancelled.
+            (Member::FinishReason, b"abort") | (Member::Status, b"cancelled") => {
+                event.aborted = true;
+            }
+            (Member::FinishReason, _) => event.finished = true,
+            (Member::PartType, _) => {
+                event.other_output |= name.ends_with(b"_call") || name.ends_with(b"tool_use");
+            }
+            _ => {}
+        }
+        self.word.clear();
     }
 }
