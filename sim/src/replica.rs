@@ -5,9 +5,11 @@
 //! killing it closes every socket as the death of a process would.
 
 mod dialect;
+mod errors;
 mod events;
 mod exposition;
 mod faults;
+mod generation;
 mod handle;
 mod inference;
 mod port;
@@ -18,7 +20,7 @@ mod server;
 mod spec;
 mod stats;
 
-pub use faults::{Faults, Hold, Reported, Telemetry};
+pub use faults::{Failure, Faults, Hold, Reported, Telemetry, Worker};
 pub use handle::{Received, Replica, body_hash, spawn};
 pub use port::Port;
 pub use prompt::tokenize;

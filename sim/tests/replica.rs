@@ -191,3 +191,131 @@ async fn trtllm_events_show_offloading_as_a_change_of_level() {
     assert_eq!(types, ["created", "stored", "updated", "updated", "updated", "updated", "stored"]);
     assert_eq!(post_json(&replica, "/kv_cache_events", &json!({})).await, json!([]));
 }
+
+const CHAT: &str = "/v1/chat/completions";
+const RESPONSES: &str = "/v1/responses";
+const MESSAGES: &str = "/v1/messages";
+const GENERATE_STREAM: &str = "/v2/models/simulated/generate_stream";
+
+fn streamed() -> Value {
+    json!({"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4, "stream": true})
+}
+
+/// The status, the body as far as it came, and whether the connection then closed too soon.
+struct Seen {
+    status: u16,
+    body: String,
+    cut: bool,
+}
+
+async fn read(mut response: reqwest::Response) -> Seen {
+    let (status, mut body) = (response.status().as_u16(), String::new());
+    loop {
+        match response.chunk().await {
+            Ok(Some(piece)) => body.push_str(str::from_utf8(&piece).unwrap()),
+            end => return Seen { status, body, cut: end.is_err() },
+        }
+    }
+}
+
+fn with_faults(spec: Spec, set: impl FnOnce(&mut Faults)) -> Replica {
+    let replica = spawn(spec).unwrap();
+    replica.inject(set);
+    replica
+}
+
+#[tokio::test]
+async fn a_frozen_worker_lets_out_only_what_precedes_prefill() {
+    let keep_alive = Some(Duration::from_millis(5));
+    for (spec, path, early) in [
+        (Spec::quick(Kind::Vllm), RESPONSES, "event: response.in_progress\n"),
+        (Spec::quick(Kind::TritonOpenai), CHAT, r#""role":"assistant""#),
+        (Spec { keep_alive, ..Spec::quick(Kind::Vllm) }, CHAT, ": keep-alive\n\n"),
+        (Spec { keep_alive, ..Spec::quick(Kind::LlamaCpp) }, CHAT, ":\n\n"),
+    ] {
+        let replica = with_faults(spec, |faults| faults.worker = Worker::Frozen);
+        let before = get(&replica, "/metrics").await;
+
+        let mut response = post(&replica, path, &streamed()).await;
+        let first = response.chunk().await.unwrap().unwrap();
+
+        assert!(str::from_utf8(&first).unwrap().contains(early), "{first:?}");
+        assert_eq!(get(&replica, "/metrics").await, before);
+        assert_eq!(replica.counters().output_tokens, 0);
+        replica.inject(|faults| faults.worker = Worker::Running);
+        assert!(read(response).await.body.contains("003 "));
+    }
+}
+
+#[tokio::test]
+async fn each_engine_reports_an_error_in_its_own_way() {
+    for (kind, path, after_tokens, status, words) in [
+        (Kind::Vllm, CHAT, 0, 200, r#""code":503"#),
+        (Kind::Vllm, CHAT, 2, 200, r#""code":503"#),
+        (Kind::Vllm, MESSAGES, 0, 200, "event: error\n"),
+        (Kind::Sglang, CHAT, 0, 200, r#""object":"error""#),
+        (Kind::Sglang, MESSAGES, 2, 200, "overloaded_error"),
+        (Kind::Sglang, RESPONSES, 0, 200, "event: response.failed\n"),
+        (Kind::LlamaCpp, CHAT, 0, 503, "unavailable_error"),
+        (Kind::LlamaCpp, CHAT, 2, 200, "unavailable_error"),
+        (Kind::Triton, GENERATE_STREAM, 2, 200, r#"data: {"error":""#),
+    ] {
+        let failure = Some(Failure::Error { code: 503, after_tokens });
+        let replica = with_faults(Spec::quick(kind), |faults| faults.failure = failure);
+
+        let Seen { status: got, body, cut } = read(post(&replica, path, &streamed()).await).await;
+
+        assert_eq!((got, cut), (status, false), "{kind:?} {path}");
+        assert!(body.contains(words), "{kind:?} {body}");
+        assert_eq!((body.contains("001 "), body.contains("002 ")), (after_tokens == 2, false));
+    }
+}
+
+#[tokio::test]
+async fn a_reset_comes_before_or_after_the_headers() {
+    let replica = spawn(Spec::quick(Kind::Vllm)).unwrap();
+    replica.inject(|faults| faults.failure = Some(Failure::Reset { after_tokens: 0 }));
+    for body in [streamed(), prompt("a", 4)] {
+        let seen = read(post(&replica, CHAT, &body).await).await;
+        assert_eq!((seen.status, seen.body.as_str(), seen.cut), (200, "", true));
+    }
+
+    replica.inject(|faults| faults.failure = Some(Failure::ResetBeforeHeaders));
+    assert!(client().post(replica.url() + CHAT).json(&streamed()).send().await.is_err());
+    assert_eq!(replica.served(), 3);
+}
+
+#[tokio::test]
+async fn a_dead_worker_fails_the_requests_in_flight_and_the_health_check() {
+    let replica = with_faults(Spec::quick(Kind::Vllm), |faults| faults.worker = Worker::Frozen);
+    let waiting = post(&replica, CHAT, &streamed()).await;
+
+    replica.inject(|faults| faults.worker = Worker::Dead);
+
+    assert!(read(waiting).await.body.starts_with(r#"data: {"error":"#));
+    assert_eq!(post(&replica, CHAT, &streamed()).await.status(), 500);
+    assert_eq!(client().get(replica.url() + "/health").send().await.unwrap().status(), 503);
+}
+
+#[tokio::test]
+async fn a_poison_or_a_new_token_refuses_only_what_it_should() {
+    let replica = with_faults(Spec::quick(Kind::Vllm), |faults| faults.poison = Some("bb".into()));
+    assert_eq!(post(&replica, CHAT, &prompt("a", 4)).await.status(), 200);
+    assert_eq!(post(&replica, CHAT, &prompt("b", 4)).await.status(), 500);
+
+    replica.inject(|faults| faults.rotated_token = Some("new".into()));
+    assert_eq!(post(&replica, CHAT, &prompt("a", 4)).await.status(), 401);
+    assert!(get(&replica, "/metrics").await.contains("vllm:num_requests_running"));
+}
+
+#[tokio::test]
+async fn an_adapter_on_demand_is_listed_once_it_has_been_asked_for() {
+    let adapters_on_demand = vec!["tuned".to_owned()];
+    let replica = spawn(Spec { adapters_on_demand, ..Spec::quick(Kind::Vllm) }).unwrap();
+    assert!(!get(&replica, "/v1/models").await.contains("tuned"));
+
+    assert_eq!(post(&replica, CHAT, &json!({"model": "other"})).await.status(), 404);
+    assert_eq!(post(&replica, CHAT, &json!({"model": "tuned"})).await.status(), 200);
+
+    assert!(get(&replica, "/v1/models").await.contains("tuned"));
+}

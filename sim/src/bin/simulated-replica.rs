@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use anyhow::Context;
 use clap::Parser;
-use warmroute_sim::replica::{EventEncoding, Kind, Spec, spawn};
+use warmroute_sim::replica::{EventEncoding, Faults, Kind, Spec, spawn};
 
 /// Serves simulated LLM replicas. They speak a real engine's wire format and run no model.
 #[derive(Parser)]
@@ -31,6 +31,13 @@ struct Flags {
     /// Publish KV-cache events on free ports, which are printed
     #[arg(long)]
     kv_events: bool,
+    /// The longest request to take, in tokens
+    #[arg(long, default_value_t = Spec::default().context_length)]
+    context_length: u32,
+    /// Read the faults in force from standard input, as one JSON object a line, such as
+    /// {"worker": "frozen"} or {"fail_with": 503}, and print `set` after each. {} ends them
+    #[arg(long)]
+    faults_from_stdin: bool,
 }
 
 fn main() -> anyhow::Result<()> {
@@ -43,6 +50,7 @@ fn main() -> anyhow::Result<()> {
             model: flags.model.clone(),
             ranks: flags.ranks,
             speedup: flags.speedup,
+            context_length: flags.context_length,
             full_scrape: flags.full_scrape,
             kv_events: flags.kv_events.then_some(EventEncoding::Map),
             ..Spec::default()
@@ -62,6 +70,15 @@ fn main() -> anyhow::Result<()> {
         replicas.push(replica);
     }
     println!("ready");
+    if flags.faults_from_stdin {
+        for line in std::io::stdin().lines() {
+            let line = line?;
+            let wanted: Faults = serde_json::from_str(&line)
+                .with_context(|| format!("cannot read the faults {line:?}"))?;
+            replicas.iter().for_each(|replica| replica.inject(|faults| *faults = wanted.clone()));
+            println!("set");
+        }
+    }
     loop {
         std::thread::park();
     }

@@ -42,7 +42,7 @@ pub(super) struct Dialect {
     pub(super) guards: fn(&str) -> bool,
     pub(super) cadence: Cadence,
     /// Whether a stream's headers go out before its first token.
-    pub(super) early_headers: bool,
+    pub(super) early_headers: fn(Api) -> bool,
     /// Whether a request for another model is refused.
     pub(super) checks_model: bool,
     /// Whether the rank header is obeyed.
@@ -93,7 +93,8 @@ impl Call<'_> {
         for (key, value) in extra.as_object().into_iter().flatten() {
             base[key] = value.clone();
         }
-        let adapters = spec.adapters.iter().map(|adapter| card(adapter, Some(&spec.model)));
+        let adapters = self.process.adapters();
+        let adapters = adapters.iter().map(|adapter| card(adapter, Some(&spec.model)));
         reply(json!({"object": "list", "data": Vec::from_iter([base].into_iter().chain(adapters))}))
     }
 

@@ -2,8 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use serde::Deserialize;
+
 /// What the endpoints that report load do. On a plain server that is the health check.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Telemetry {
     /// They report the truth.
     #[default]
@@ -17,7 +20,7 @@ pub enum Telemetry {
 }
 
 /// Figures to report in place of a rank's own.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 pub struct Reported {
     /// Requests waiting.
     pub waiting: Option<u32>,
@@ -55,8 +58,44 @@ impl Hold {
     }
 }
 
+/// How an accepted request goes wrong. One that ends within `after_tokens` is served.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Failure {
+    /// The engine reports an error in its own way. That is mostly an event in a stream that began
+    /// with 200, and a status otherwise.
+    Error {
+        /// The HTTP status that the error stands for.
+        code: u16,
+        /// How many tokens come first.
+        after_tokens: u32,
+    },
+    /// The connection closes after the headers of a 200.
+    Reset {
+        /// How many tokens come first.
+        after_tokens: u32,
+    },
+    /// The connection closes once the request has been read.
+    ResetBeforeHeaders,
+}
+
+/// The state of the process that runs the model, behind the one that serves HTTP.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Worker {
+    /// It works.
+    #[default]
+    Running,
+    /// Requests are accepted and get nowhere. The health check passes, and every metric stands
+    /// still, the queue's length included.
+    Frozen,
+    /// Requests in flight end in an error, new ones get 500, and the health check fails.
+    Dead,
+}
+
 /// The faults in force. They last across a restart.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Faults {
     /// What the endpoints that report load do.
     pub telemetry: Telemetry,
@@ -64,6 +103,14 @@ pub struct Faults {
     pub reported: BTreeMap<u32, Reported>,
     /// Answer every inference request at once with this status.
     pub fail_with: Option<u16>,
+    /// Answer 500 at once to each request whose body holds this text.
+    pub poison: Option<String>,
+    /// What happens to each request that arrives while this is set.
+    pub failure: Option<Failure>,
+    /// The state of the process that runs the model.
+    pub worker: Worker,
+    /// The bearer token to require in place of the spec's.
+    pub rotated_token: Option<String>,
     /// Fail the health check, where the engine's can fail.
     pub unhealthy: bool,
     /// Number this many of the next KV event batches but do not publish them, leaving a gap.

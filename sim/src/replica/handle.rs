@@ -11,7 +11,7 @@ use http::HeaderMap;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::dialect::{self, Dialect};
-use super::faults::{Faults, Reported, Telemetry};
+use super::faults::{Faults, Reported, Telemetry, Worker};
 use super::lock;
 use super::port::Port;
 use super::server::Process;
@@ -183,7 +183,11 @@ impl Replica {
     /// Changes the faults in force.
     pub fn inject(&self, change: impl FnOnce(&mut Faults)) {
         self.host.faults.send_modify(change);
-        let freeze = self.host.faults.borrow().telemetry == Telemetry::Frozen;
+        let Faults { telemetry, worker, .. } = self.host.faults.borrow().clone();
+        if let (Worker::Dead, Some(process)) = (worker, self.process()) {
+            process.ranks.iter().for_each(|rank| rank.drop_requests());
+        }
+        let freeze = telemetry == Telemetry::Frozen || worker == Worker::Frozen;
         let now = self.process().map(|process| process.current());
         let mut frozen = lock(&self.host.frozen);
         *frozen = frozen.take().or(now).filter(|_| freeze);

@@ -1,16 +1,14 @@
-//! Takes an inference request of any API through a rank, and answers it.
+//! Reads an inference request of any API, and refuses it or hands it to a rank.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use axum::Json;
 use axum::body::Body;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use bytes::Bytes;
-use http::header::CONTENT_TYPE;
 use http::request::Parts;
-use http::{HeaderValue, Method, StatusCode};
+use http::{HeaderValue, Method};
 use serde_json::Value;
 use tokio::sync::watch;
 use tokio_stream::StreamExt;
@@ -19,13 +17,14 @@ use warmroute_core::headers::RANK;
 use warmroute_core::request::Api;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::errors::Error;
 use super::events::Source;
-use super::faults::Hold;
+use super::faults::{Failure, Faults, Hold, Worker};
+use super::generation::{Generation, event_stream};
 use super::handle::{Received, body_hash};
 use super::prompt::{TOKEN_BYTES, render};
-use super::reply::Reply;
-use super::scheduler::Ticket;
-use super::server::{InFlight, Process, error};
+use super::reply::{Reply, generated_text};
+use super::server::{Process, no_reply};
 use super::{BODY_HASH, HOLD, SERVED_BY, lock, unix_seconds};
 use crate::engine::{Job, chain_blocks};
 
@@ -68,6 +67,7 @@ pub(super) fn target(head: &Parts) -> Option<Target> {
 pub(super) struct Memory {
     requests: u64,
     responses: VecDeque<String>,
+    pub(super) loaded_on_demand: BTreeSet<String>,
     /// The requests in flight on each adapter.
     adapters: BTreeMap<String, u32>,
     /// Each set of running adapters so far, comma-joined, with when it last was the set.
@@ -75,7 +75,7 @@ pub(super) struct Memory {
 }
 
 impl Memory {
-    fn count_adapter(&mut self, name: &str, change: i32) {
+    pub(super) fn count_adapter(&mut self, name: &str, change: i32) {
         let count = self.adapters.entry(name.to_owned()).or_default();
         *count = count.saturating_add_signed(change);
         self.adapters.retain(|_, count| *count > 0);
@@ -102,17 +102,19 @@ pub(super) async fn answer(
         body_len: body.len(),
         body_hash: hash,
     });
-    let failure = process.host.faults.borrow().fail_with;
+    let faults = process.host.faults.borrow().clone();
+    let (kind, api) = (process.spec().kind, to.api);
     let script = lock(&process.host.script).take();
-    let mut response = if let Some(status) = failure {
-        let status = StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
-        error(status, "an injected fault")
+    let mut response = if let Some(error) = refusal(&faults, &body) {
+        error.response(kind, api)
+    } else if faults.failure == Some(Failure::ResetBeforeHeaders) {
+        no_reply()
     } else if let Some(pieces) = script {
         event_stream(Body::from_stream(ReceiverStream::new(pieces).map(Ok::<_, Infallible>)))
     } else {
-        match Generation::begin(&process, to, &head, &body, releases) {
+        match accept(&process, to, &head, &body, releases, faults.failure) {
             Ok(generation) => generation.respond().await,
-            Err((status, why)) => error(status, &why),
+            Err(error) => error.response(kind, api),
         }
     };
     if let Ok(addr) = HeaderValue::try_from(process.host.port.addr().to_string()) {
@@ -128,147 +130,86 @@ fn detached(
     Some((name.clone(), HeaderValue::from_bytes(value.as_bytes()).ok()?))
 }
 
-fn event_stream(body: Body) -> Response {
-    ([(CONTENT_TYPE, "text/event-stream; charset=utf-8")], body).into_response()
-}
-
-type Refusal = (StatusCode, String);
-
-/// A request that the engine has accepted.
-struct Generation {
-    process: Arc<Process>,
-    ticket: Ticket,
-    reply: Reply,
-    stream: bool,
-    sent: u32,
-    adapter: Option<String>,
-    hold: Option<Hold>,
+/// Submits the request to a rank, unless the engine would refuse it.
+fn accept(
+    process: &Arc<Process>,
+    to: Target,
+    head: &Parts,
+    body: &[u8],
     releases: watch::Receiver<()>,
-    _in_flight: InFlight,
+    failure: Option<Failure>,
+) -> Result<Generation, Error> {
+    let (spec, dialect) = (process.spec(), process.host.dialect);
+    let request = serde_json::from_slice::<Value>(body).ok().filter(Value::is_object);
+    let request = request.ok_or_else(|| Error::new(400, "the body is not a JSON object"))?;
+    let named = to.in_path.as_ref().map(|(model, _)| model.as_str());
+    let model = named.or(request["model"].as_str()).unwrap_or(&spec.model);
+    if spec.adapters_on_demand.iter().any(|adapter| adapter == model) {
+        lock(&process.memory).loaded_on_demand.insert(model.to_owned());
+    }
+    let adapter = process.adapters().into_iter().find(|adapter| adapter == model);
+    if dialect.checks_model && model != spec.model && adapter.is_none() {
+        return Err(Error::new(404, format!("The model `{model}` does not exist.")));
+    }
+    if let Some(id) = request["previous_response_id"].as_str()
+        && !lock(&process.memory).responses.iter().any(|stored| stored == id)
+    {
+        return Err(Error::new(404, format!("Response with id '{id}' not found.")));
+    }
+    let mut text = render(&request);
+    let prompt_tokens = text.len().div_ceil(TOKEN_BYTES).max(1) as u64;
+    let output_tokens = if to.api == Api::Embeddings { 1 } else { output_limit(&request) };
+    let room = spec.kv_blocks() * u64::from(spec.costs.block_tokens);
+    let room = room.min(spec.context_length.into());
+    if prompt_tokens.saturating_add(output_tokens) > room {
+        let why = format!("This model's maximum context length is {room} tokens.");
+        return Err(Error::new(400, why));
+    }
+    let rank = choose_rank(process, head)?;
+
+    // The reply is cached too, but for its last token, which never goes through the model.
+    text.extend(generated_text(output_tokens as u32 - 1).as_bytes());
+    let salt = request["cache_salt"].as_str().filter(|_| dialect.isolates_salt);
+    let seed = xxh3_64(format!("{adapter:?} {salt:?}").as_bytes());
+    let mut memory = lock(&process.memory);
+    memory.requests += 1;
+    let job = Job {
+        id: memory.requests,
+        blocks: chain_blocks(seed, &text, spec.costs.block_tokens as usize * TOKEN_BYTES),
+        prompt_tokens: prompt_tokens as u32,
+        output_tokens: output_tokens as u32,
+    };
+    let reply = Reply::new(process, to.api, model, &request, &job);
+    if to.api == Api::Responses {
+        if memory.responses.len() == STORED_RESPONSES {
+            memory.responses.pop_front();
+        }
+        memory.responses.push_back(reply.id.clone());
+    }
+    if let Some(adapter) = &adapter {
+        memory.count_adapter(adapter, 1);
+    }
+    let source = Source { text, adapter: adapter.clone(), salt: salt.map(str::to_owned) };
+    Ok(Generation {
+        process: process.clone(),
+        ticket: process.ranks[rank].submit(job, source),
+        reply,
+        stream: to.in_path.map_or(request["stream"] == true, |(_, stream)| stream),
+        sent: 0,
+        adapter,
+        hold: head.headers.get(HOLD).and_then(|value| Hold::parse(value.as_bytes())),
+        failure,
+        releases,
+        _in_flight: process.enter(),
+    })
 }
 
-impl Generation {
-    fn begin(
-        process: &Arc<Process>,
-        to: Target,
-        head: &Parts,
-        body: &[u8],
-        releases: watch::Receiver<()>,
-    ) -> Result<Self, Refusal> {
-        let (spec, dialect) = (process.spec(), process.host.dialect);
-        let request = serde_json::from_slice::<Value>(body).ok().filter(Value::is_object);
-        let request = request.ok_or_else(|| bad_request("the body is not a JSON object"))?;
-        let named = to.in_path.as_ref().map(|(model, _)| model.as_str());
-        let model = named.or(request["model"].as_str()).unwrap_or(&spec.model);
-        let adapter = spec.adapters.iter().find(|adapter| *adapter == model).cloned();
-        if dialect.checks_model && model != spec.model && adapter.is_none() {
-            return Err((StatusCode::NOT_FOUND, format!("The model `{model}` does not exist.")));
-        }
-        if let Some(id) = request["previous_response_id"].as_str()
-            && !lock(&process.memory).responses.iter().any(|stored| stored == id)
-        {
-            return Err((StatusCode::NOT_FOUND, format!("Response with id '{id}' not found.")));
-        }
-        let text = render(&request);
-        let prompt_tokens = text.len().div_ceil(TOKEN_BYTES).max(1) as u64;
-        let output_tokens = if to.api == Api::Embeddings { 1 } else { output_limit(&request) };
-        let room = spec.kv_blocks() * u64::from(spec.costs.block_tokens);
-        let room = room.min(spec.context_length.into());
-        if prompt_tokens.saturating_add(output_tokens) > room {
-            return Err(bad_request(&format!(
-                "This model's maximum context length is {room} tokens."
-            )));
-        }
-        let rank = choose_rank(process, head)?;
-
-        let salt = request["cache_salt"].as_str().filter(|_| dialect.isolates_salt);
-        let seed = xxh3_64(format!("{adapter:?} {salt:?}").as_bytes());
-        let mut memory = lock(&process.memory);
-        memory.requests += 1;
-        let job = Job {
-            id: memory.requests,
-            blocks: chain_blocks(seed, &text, spec.costs.block_tokens as usize * TOKEN_BYTES),
-            prompt_tokens: prompt_tokens as u32,
-            output_tokens: output_tokens as u32,
-        };
-        let reply = Reply::new(process, to.api, model, &request, &job);
-        if to.api == Api::Responses {
-            if memory.responses.len() == STORED_RESPONSES {
-                memory.responses.pop_front();
-            }
-            memory.responses.push_back(reply.id.clone());
-        }
-        if let Some(adapter) = &adapter {
-            memory.count_adapter(adapter, 1);
-        }
-        let salt = salt.map(str::to_owned);
-        let source = Source { text, adapter: adapter.clone(), salt };
-        Ok(Self {
-            process: process.clone(),
-            ticket: process.ranks[rank].submit(job, source),
-            reply,
-            stream: to.in_path.map_or(request["stream"] == true, |(_, stream)| stream),
-            sent: 0,
-            adapter,
-            hold: head.headers.get(HOLD).and_then(|value| Hold::parse(value.as_bytes())),
-            releases,
-            _in_flight: process.enter(),
-        })
-    }
-
-    async fn respond(mut self) -> Response {
-        self.pause_at(Hold::Headers).await;
-        if !self.stream {
-            self.pause_at(Hold::Prefill).await;
-            self.pause_at(Hold::Decode).await;
-            return match self.ticket.reach(self.reply.output_tokens).await {
-                Some(done) => Json(self.reply.whole(done.cached_tokens)).into_response(),
-                None => error(StatusCode::INTERNAL_SERVER_ERROR, "the engine dropped the request"),
-            };
-        }
-        if !self.process.host.dialect.early_headers {
-            self.ticket.reach(1).await;
-        }
-        event_stream(Body::from_stream(futures::stream::unfold(self, |mut this| async move {
-            let chunk = this.next_chunk().await?;
-            Some((Ok::<_, Infallible>(chunk), this))
-        })))
-    }
-
-    /// The events of every token generated since the last write.
-    async fn next_chunk(&mut self) -> Option<String> {
-        if self.sent == self.reply.output_tokens {
-            return None;
-        }
-        self.pause_at(if self.sent == 0 { Hold::Prefill } else { Hold::Decode }).await;
-        let progress = self.ticket.reach(self.sent + 1).await?;
-        let upto = if self.hold == Some(Hold::Decode) { 1 } else { progress.generated };
-        let chunk = self.reply.events(self.sent..upto, progress.cached_tokens);
-        self.sent = upto;
-        Some(chunk)
-    }
-
-    async fn pause_at(&mut self, point: Hold) {
-        if self.hold.take_if(|hold| *hold == point).is_some() {
-            // The engine finishes first, so that the request is never counted twice.
-            self.ticket.reach(self.reply.output_tokens).await;
-            self.ticket.set_held(true);
-            let _ = self.releases.changed().await;
-            self.ticket.set_held(false);
-        }
-    }
-}
-
-impl Drop for Generation {
-    fn drop(&mut self) {
-        if let Some(adapter) = &self.adapter {
-            lock(&self.process.memory).count_adapter(adapter, -1);
-        }
-    }
-}
-
-fn bad_request(why: &str) -> Refusal {
-    (StatusCode::BAD_REQUEST, why.to_owned())
+/// The error that the faults in force give a request before it is looked at.
+fn refusal(faults: &Faults, body: &[u8]) -> Option<Error> {
+    let holds = |marker: &str| String::from_utf8_lossy(body).contains(marker);
+    let poisoned = faults.poison.as_deref().is_some_and(holds);
+    let injected = faults.fail_with.or(poisoned.then_some(500)).map(Error::injected);
+    injected.or_else(|| (faults.worker == Worker::Dead).then(Error::worker_died))
 }
 
 fn output_limit(request: &Value) -> u64 {
@@ -279,11 +220,11 @@ fn output_limit(request: &Value) -> u64 {
 }
 
 /// The rank that the request names, or else the least busy.
-fn choose_rank(process: &Process, head: &Parts) -> Result<usize, Refusal> {
+fn choose_rank(process: &Process, head: &Parts) -> Result<usize, Error> {
     let ranks = process.ranks.len();
     if let Some(named) = head.headers.get(RANK).filter(|_| process.host.dialect.takes_rank) {
         let rank = named.to_str().ok().and_then(|rank| rank.parse().ok());
-        return rank.filter(|rank| *rank < ranks).ok_or_else(|| bad_request("no such rank"));
+        return rank.filter(|rank| *rank < ranks).ok_or_else(|| Error::new(400, "no such rank"));
     }
     let first = lock(&process.memory).requests as usize;
     let load = |rank: &usize| {

@@ -6,10 +6,13 @@ use std::ops::Range;
 use serde_json::{Value, json};
 use warmroute_core::request::Api;
 
+use super::errors::Error;
 use super::server::Process;
 use super::spec::Kind;
 use super::unix_seconds;
 use crate::engine::Job;
+
+const DONE: &str = "data: [DONE]\n\n";
 
 /// The text of a reply of `tokens` tokens. Each differs from its neighbours, so a lost or repeated
 /// piece shows.
@@ -25,7 +28,7 @@ pub(super) struct Reply {
     pub(super) id: String,
     pub(super) output_tokens: u32,
     kind: Kind,
-    api: Api,
+    pub(super) api: Api,
     model: String,
     created: u64,
     prompt_tokens: u32,
@@ -106,10 +109,49 @@ impl Reply {
         }
     }
 
+    /// The events that go out with the headers, before any work is done.
+    pub(super) fn before_prefill(&self) -> String {
+        match self.announces_early() {
+            true => self.announcement().iter().map(event).collect(),
+            false => String::new(),
+        }
+    }
+
+    /// The events that end a stream in `error` after `sent` tokens. `None` means that the engine
+    /// has no words for it, and closes the connection.
+    pub(super) fn failed(&self, error: &Error, sent: u32) -> Option<String> {
+        let kind = self.kind;
+        Some(match (kind, self.api) {
+            (Kind::Vllm, Api::Responses) | (Kind::TritonOpenai, _) => return None,
+            (Kind::Sglang, Api::Messages) => [
+                &event(&match sent {
+                    0 => json!({"type": "message_start", "message": self.message(None, 0)}),
+                    _ => json!({"type": "content_block_stop", "index": 0}),
+                }),
+                &event(&error.in_messages(kind)),
+                &event(&json!({"type": "message_stop"})),
+            ]
+            .map(String::as_str)
+            .concat(),
+            (_, Api::Messages) => format!("event: error\ndata: {}\n\n", error.in_messages(kind)),
+            (Kind::LlamaCpp, _) | (_, Api::Generate) => event(&error.nested(kind)),
+            (_, Api::Responses) => {
+                let mut response = self.response(None);
+                response["status"] = json!("failed");
+                response["error"] = json!({"code": "server_error", "message": error.message});
+                event(&json!({"type": "response.failed", "response": response}))
+            }
+            _ => event(&error.nested(kind)) + DONE,
+        })
+    }
+
     /// The events that carry `tokens`, with those that open and close the stream where due.
     pub(super) fn events(&self, tokens: Range<u32>, cached: u32) -> String {
         let mut out = String::new();
         if tokens.start == 0 {
+            if !self.announces_early() {
+                out.extend(self.announcement().iter().map(event));
+            }
             out.extend(self.opening(cached).iter().map(event));
         }
         let (before, after) = &self.token_event;
@@ -119,18 +161,38 @@ impl Reply {
         if tokens.end == self.output_tokens {
             out.extend(self.closing(cached).iter().map(event));
             if matches!(self.api, Api::Chat | Api::Completions) {
-                out.push_str("data: [DONE]\n\n");
+                out.push_str(DONE);
             }
         }
         out
     }
 
-    fn opening(&self, cached: u32) -> Vec<Value> {
+    fn announces_early(&self) -> bool {
+        match self.api {
+            Api::Responses => self.kind != Kind::LlamaCpp,
+            _ => self.kind == Kind::TritonOpenai,
+        }
+    }
+
+    /// The first events, which need nothing from the model.
+    fn announcement(&self) -> Vec<Value> {
         match self.api {
             Api::Chat => vec![self.chunk(json!({"role": "assistant", "content": ""}), None)],
-            Api::Responses => {
-                vec![json!({"type": "response.created", "response": self.response(None)})]
-            }
+            Api::Responses => ["response.created", "response.in_progress"]
+                .map(|name| json!({"type": name, "response": self.response(None)}))
+                .into(),
+            _ => Vec::new(),
+        }
+    }
+
+    /// The events that come just before the first token.
+    fn opening(&self, cached: u32) -> Vec<Value> {
+        match self.api {
+            Api::Responses => vec![
+                json!({"type": "response.output_item.added", "output_index": 0,
+                       "item": self.item(None)}),
+                self.about_part("response.content_part.added", "part", text_part("")),
+            ],
             Api::Messages => vec![
                 json!({"type": "message_start", "message": self.message(None, cached)}),
                 json!({"type": "content_block_start", "index": 0,
@@ -144,8 +206,7 @@ impl Reply {
         match self.api {
             Api::Chat => self.chunk(json!({"content": text}), None),
             Api::Completions | Api::Embeddings => self.chunk(json!(text), None),
-            Api::Responses => json!({"type": "response.output_text.delta", "output_index": 0,
-                                     "content_index": 0, "delta": text}),
+            Api::Responses => self.about_part("response.output_text.delta", "delta", json!(text)),
             Api::Messages => json!({"type": "content_block_delta", "index": 0,
                                     "delta": {"type": "text_delta", "text": text}}),
             Api::Generate => {
@@ -168,7 +229,14 @@ impl Reply {
                 vec![last, usage]
             }
             Api::Responses => {
-                vec![json!({"type": "response.completed", "response": self.whole(cached)})]
+                let text = generated_text(self.output_tokens);
+                vec![
+                    self.about_part("response.output_text.done", "text", json!(text)),
+                    self.about_part("response.content_part.done", "part", text_part(&text)),
+                    json!({"type": "response.output_item.done", "output_index": 0,
+                           "item": self.item(Some(&text))}),
+                    json!({"type": "response.completed", "response": self.whole(cached)}),
+                ]
             }
             Api::Messages => vec![
                 json!({"type": "content_block_stop", "index": 0}),
@@ -236,8 +304,7 @@ impl Reply {
             "model": self.model, "status": "in_progress", "output": [], "usage": null});
         if let Some((text, cached)) = done {
             body["status"] = json!("completed");
-            body["output"] = json!([{"type": "message", "role": "assistant",
-                                     "content": [{"type": "output_text", "text": text}]}]);
+            body["output"] = json!([self.item(Some(text))]);
             body["usage"] = json!({
                 "input_tokens": self.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": cached},
@@ -246,6 +313,19 @@ impl Reply {
             });
         }
         body
+    }
+
+    /// A response's one output item, finished if its text is given.
+    fn item(&self, text: Option<&str>) -> Value {
+        json!({"id": format!("msg_{}", self.id), "type": "message", "role": "assistant",
+               "status": text.map_or("in_progress", |_| "completed"),
+               "content": Vec::from_iter(text.map(text_part))})
+    }
+
+    /// A Responses event about that item's text.
+    fn about_part(&self, name: &str, key: &str, value: Value) -> Value {
+        json!({"type": name, "item_id": format!("msg_{}", self.id), "output_index": 0,
+               "content_index": 0, key: value})
     }
 
     /// An Anthropic message, whose input count leaves out the cached tokens.
@@ -259,6 +339,10 @@ impl Reply {
         json!({"id": self.id, "type": "message", "role": "assistant", "model": self.model,
                "content": content, "stop_reason": text.map(|_| "max_tokens"), "usage": usage})
     }
+}
+
+fn text_part(text: &str) -> Value {
+    json!({"type": "output_text", "text": text, "annotations": []})
 }
 
 fn event(data: &Value) -> String {

@@ -13,8 +13,9 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep_until};
 
 use super::events::{Journal, Source};
+use super::faults::{Faults, Worker};
+use super::handle::Host;
 use super::lock;
-use super::spec::Spec;
 use super::stats::{Latencies, Stats};
 use crate::engine::{Engine, Job, Token};
 
@@ -72,7 +73,8 @@ pub(super) struct Rank {
 
 impl Rank {
     /// Starts a rank on the current runtime.
-    pub(super) fn start(spec: &Spec, cadence: Cadence, journal: Option<Journal>) -> Arc<Self> {
+    pub(super) fn start(host: &Host, journal: Option<Journal>) -> Arc<Self> {
+        let (spec, cadence) = (&host.spec, host.dialect.cadence);
         let mut engine = Engine::new(spec.costs.sped_up(spec.speedup));
         if journal.is_some() {
             engine.record_events();
@@ -94,7 +96,7 @@ impl Rank {
             cadence,
             write_interval,
         });
-        tokio::spawn(rank.clone().run());
+        tokio::spawn(rank.clone().run(host.faults.subscribe()));
         if let Cadence::Period(period) = cadence {
             let period = period.div_f64(spec.speedup).max(Duration::from_millis(20));
             tokio::spawn(rank.clone().publish_every(period));
@@ -138,7 +140,12 @@ impl Rank {
         state.flush_events();
     }
 
-    async fn run(self: Arc<Self>) {
+    /// Makes every ticket's wait fail.
+    pub(super) fn drop_requests(&self) {
+        lock(&self.state).requests.clear();
+    }
+
+    async fn run(self: Arc<Self>, mut faults: watch::Receiver<Faults>) {
         let mut clock = Instant::now();
         let mut overdue = 0;
         loop {
@@ -154,6 +161,10 @@ impl Rank {
                 if overdue == 0 {
                     tokio::task::yield_now().await;
                 }
+            }
+            if faults.borrow().worker == Worker::Frozen {
+                let _ = faults.wait_for(|faults| faults.worker != Worker::Frozen).await;
+                clock = Instant::now();
             }
             lock(&self.state).end_step(clock, self.cadence, self.write_interval);
         }

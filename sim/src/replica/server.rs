@@ -1,6 +1,5 @@
 //! One life of a replica: its listeners, and what every engine does alike.
 
-use std::convert::Infallible;
 use std::io;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
@@ -20,10 +19,12 @@ use serde_json::json;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
+use warmroute_core::request::Api;
 
 use super::dialect::{Call, Routes};
+use super::errors::Error;
 use super::events::{HttpEvents, Journal};
-use super::faults::Telemetry;
+use super::faults::{Telemetry, Worker};
 use super::handle::Host;
 use super::inference::{self, Memory};
 use super::scheduler::Rank;
@@ -60,7 +61,7 @@ impl Process {
         let mut ranks = Vec::new();
         for rank in 0..host.spec.ranks {
             let journal = Journal::start(&host, rank, &http_events).await?;
-            ranks.push(Rank::start(&host.spec, host.dialect.cadence, journal));
+            ranks.push(Rank::start(&host, journal));
         }
         let process = Arc::new(Self {
             drained_steps: Mutex::new(vec![0; ranks.len()]),
@@ -86,6 +87,11 @@ impl Process {
 
     pub(super) fn spec(&self) -> &Spec {
         &self.host.spec
+    }
+
+    /// The adapters that are loaded now.
+    pub(super) fn adapters(&self) -> Vec<String> {
+        self.spec().adapters.iter().chain(&lock(&self.memory).loaded_on_demand).cloned().collect()
     }
 
     pub(super) fn enter(self: &Arc<Self>) -> InFlight {
@@ -121,7 +127,8 @@ impl Process {
 
     /// The status of a health check that can fail.
     pub(super) fn health(&self) -> StatusCode {
-        match self.host.faults.borrow().unhealthy {
+        let faults = self.host.faults.borrow();
+        match faults.unhealthy || faults.worker == Worker::Dead {
             true => StatusCode::SERVICE_UNAVAILABLE,
             false => StatusCode::OK,
         }
@@ -187,7 +194,13 @@ async fn serve(
 ) {
     let service = hyper::service::service_fn(move |request| {
         let process = process.clone();
-        async move { Ok::<_, Infallible>(answer(process, side, request).await) }
+        async move {
+            let response = answer(process, side, request).await;
+            match response.extensions().get::<NoReply>() {
+                Some(_) => Err(io::Error::from(io::ErrorKind::ConnectionReset)),
+                None => Ok(response),
+            }
+        }
     });
     let server = auto::Builder::new(TokioExecutor::new());
     let _ = server.serve_connection(TokioIo::new(socket), service).await;
@@ -198,10 +211,11 @@ async fn answer(process: Arc<Process>, side: Side, request: Request<Incoming>) -
     let path = head.uri.path();
     let host = &process.host;
     lock(&host.log).hit(path);
-    if let Some(token) = host.spec.token.as_ref().filter(|_| (host.dialect.guards)(path)) {
+    let token = host.faults.borrow().rotated_token.clone().or_else(|| host.spec.token.clone());
+    if let Some(token) = token.filter(|_| (host.dialect.guards)(path)) {
         let expected = format!("Bearer {token}");
         if head.headers.get(AUTHORIZATION).is_none_or(|given| *given != *expected) {
-            return error(StatusCode::UNAUTHORIZED, "Unauthorized");
+            return Error::new(401, "Unauthorized").response(host.spec.kind, Api::Chat);
         }
     }
     let Ok(body) = axum::body::to_bytes(Body::new(body), MAX_BODY_BYTES).await else {
@@ -229,6 +243,14 @@ async fn answer(process: Arc<Process>, side: Side, request: Request<Incoming>) -
         tokio::time::sleep(process.scaled(wait)).await;
     }
     response
+}
+
+#[derive(Clone)]
+struct NoReply;
+
+/// Closes the connection in place of a reply.
+pub(super) fn no_reply() -> Response {
+    axum::Extension(NoReply).into_response()
 }
 
 /// Makes a reply take `wait` of simulated time.

@@ -66,6 +66,8 @@ pub struct Spec {
     pub model: String,
     /// The LoRA adapters that it serves too.
     pub adapters: Vec<String>,
+    /// Further adapters, which it loads and lists once a request names them.
+    pub adapters_on_demand: Vec<String>,
     /// The size and speed of each rank.
     pub costs: Costs,
     /// How much faster than real time it runs. This scales `costs` and the engine's own periods.
@@ -78,6 +80,8 @@ pub struct Spec {
     pub context_length: u32,
     /// The least time between two writes of a stream. The first and last tokens never wait.
     pub write_interval: Duration,
+    /// Set to write a comment whenever a stream has been silent for this long, in real time.
+    pub keep_alive: Option<Duration>,
     /// Whether a vLLM scrape has all the other series of a real one, about 75 kB a rank.
     pub full_scrape: bool,
     /// Set to publish KV-cache events, where the engine can. ATOM and `trtllm-serve` have one
@@ -96,12 +100,14 @@ impl Default for Spec {
             listen: (Ipv4Addr::LOCALHOST, 0).into(),
             model: "simulated".to_owned(),
             adapters: Vec::new(),
+            adapters_on_demand: Vec::new(),
             costs: Costs::default(),
             speedup: 1.0,
             ranks: 1,
             role: Role::Aggregated,
             context_length: 262_144,
             write_interval: Duration::ZERO,
+            keep_alive: None,
             full_scrape: false,
             kv_events: None,
             token: None,

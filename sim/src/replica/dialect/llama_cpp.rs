@@ -13,7 +13,7 @@ pub(super) const DIALECT: Dialect = Dialect {
     routes,
     load_paths: &["/metrics", "/slots"],
     guards: |path| !path.ends_with("/health") && path != "/v1/models",
-    early_headers: false,
+    early_headers: |_| false,
     ..plain::DIALECT
 };
 

@@ -13,7 +13,7 @@ pub(super) const DIALECT: Dialect = Dialect {
     load_paths: &["/health"],
     guards: |path| path != "/health",
     cadence: Cadence::Live,
-    early_headers: true,
+    early_headers: |_| true,
     checks_model: false,
     takes_rank: false,
     isolates_salt: false,

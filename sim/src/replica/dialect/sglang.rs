@@ -21,6 +21,7 @@ pub(super) const CURRENT: Dialect = Dialect {
     load_paths: &["/metrics", "/v1/loads", "/get_load"],
     guards: |path| !["/health", "/ready", "/metrics"].iter().any(|open| path.starts_with(open)),
     cadence: Cadence::Steps(15),
+    early_headers: |api| matches!(api, Api::Responses | Api::Messages),
     takes_rank: true,
     isolates_salt: true,
     publisher: Some(Publisher::Sglang),

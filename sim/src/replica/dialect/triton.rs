@@ -22,7 +22,7 @@ pub(super) const GENERATE: Dialect = Dialect {
     metrics_port: Some(metrics_route),
     load_paths: &["/metrics"],
     guards: |_| false,
-    early_headers: false,
+    early_headers: |_| false,
     checks_model: true,
     ..plain::DIALECT
 };
@@ -31,7 +31,7 @@ pub(super) const OPENAI: Dialect = Dialect {
     apis: &[Api::Chat, Api::Completions],
     routes: front_end_routes,
     metrics_port: None,
-    early_headers: true,
+    early_headers: |_| true,
     ..GENERATE
 };
 

@@ -126,7 +126,7 @@ fn metrics(process: &Process, current: bool) -> Exposition {
         );
         out.gauge("cache_config_info", &labels, "1.0");
     }
-    if !spec.adapters.is_empty() {
+    if !spec.adapters.is_empty() || !spec.adapters_on_demand.is_empty() {
         adapters(process, &mut out);
     }
     if spec.full_scrape {
@@ -142,7 +142,7 @@ fn adapters(process: &Process, out: &mut Exposition) {
     let mut sets = lock(&process.memory).adapter_sets.clone();
     sets.entry(String::new()).or_insert(process.started_unix);
     for (running, at) in sets {
-        let (most, running) = (process.spec().adapters.len(), quoted(&running));
+        let (most, running) = (process.adapters().len().max(1), quoted(&running));
         let labels = format!(
             "max_lora=\"{most}\",running_lora_adapters={running},waiting_lora_adapters=\"\""
         );

@@ -1,0 +1,108 @@
+//! How each engine words a failure: as a status, or inside a stream that began with 200.
+
+use axum::Json;
+use axum::response::{IntoResponse, Response};
+use http::StatusCode;
+use serde_json::{Value, json};
+use warmroute_core::request::Api;
+
+use super::spec::Kind;
+
+pub(super) struct Error {
+    status: StatusCode,
+    pub(super) message: String,
+}
+
+impl Error {
+    pub(super) fn new(code: u16, message: impl Into<String>) -> Self {
+        let status = StatusCode::from_u16(code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        Self { status, message: message.into() }
+    }
+
+    pub(super) fn injected(code: u16) -> Self {
+        Self::new(code, "an injected fault")
+    }
+
+    pub(super) fn worker_died() -> Self {
+        Self::new(500, "the engine's worker died")
+    }
+
+    /// The whole reply, where no headers have gone out yet.
+    pub(super) fn response(&self, kind: Kind, api: Api) -> Response {
+        let body = match (kind, api) {
+            (Kind::Vllm | Kind::Sglang | Kind::SglangOld, _) if self.status == 401 => {
+                json!({"error": "Unauthorized"})
+            }
+            (Kind::TritonOpenai, _) => json!({"detail": self.message}),
+            (Kind::LlamaCpp, _) => self.nested(kind),
+            (_, Api::Messages) => self.anthropic(self.class()),
+            (Kind::Sglang | Kind::SglangOld, Api::Responses) => json!({"error": self.fields()}),
+            (Kind::Sglang | Kind::SglangOld | Kind::VllmV0, _) => self.flat(),
+            (Kind::Trtllm | Kind::TrtllmPrometheus, _) => self.flat(),
+            _ => self.nested(kind),
+        };
+        (self.status, Json(body)).into_response()
+    }
+
+    /// The event that every API but Messages and Responses uses.
+    pub(super) fn nested(&self, kind: Kind) -> Value {
+        json!({"error": match kind {
+            Kind::Triton | Kind::TritonLlmapi => json!(self.message),
+            Kind::Sglang | Kind::SglangOld | Kind::VllmV0 => self.flat(),
+            Kind::LlamaCpp => self.llama_cpp(),
+            _ => self.fields(),
+        }})
+    }
+
+    /// The data of a Messages stream's `error` event. Only llama.cpp's keeps the code.
+    pub(super) fn in_messages(&self, kind: Kind) -> Value {
+        match kind {
+            Kind::LlamaCpp => self.llama_cpp(),
+            Kind::Vllm => self.anthropic("internal_error"),
+            _ => self.anthropic(match self.status.as_u16() {
+                400 => "invalid_request_error",
+                401 => "authentication_error",
+                403 => "permission_error",
+                404 => "not_found_error",
+                429 => "rate_limit_error",
+                503 => "overloaded_error",
+                _ => "api_error",
+            }),
+        }
+    }
+
+    fn fields(&self) -> Value {
+        json!({"message": self.message, "type": self.class(), "param": null,
+               "code": self.status.as_u16()})
+    }
+
+    fn flat(&self) -> Value {
+        let mut fields = self.fields();
+        fields["object"] = json!("error");
+        fields
+    }
+
+    fn anthropic(&self, class: &str) -> Value {
+        json!({"type": "error", "error": {"type": class, "message": self.message}})
+    }
+
+    fn llama_cpp(&self) -> Value {
+        let class = match self.status.as_u16() {
+            400 => "invalid_request_error",
+            401 => "authentication_error",
+            404 => "not_found_error",
+            503 => "unavailable_error",
+            _ => "server_error",
+        };
+        json!({"code": self.status.as_u16(), "message": self.message, "type": class})
+    }
+
+    fn class(&self) -> &'static str {
+        match self.status.as_u16() {
+            400 => "BadRequestError",
+            404 => "NotFoundError",
+            500 => "InternalServerError",
+            _ => self.status.canonical_reason().unwrap_or("Error"),
+        }
+    }
+}
