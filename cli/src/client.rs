@@ -8,8 +8,8 @@ use anyhow::{Context, bail};
 use reqwest::{StatusCode, Url};
 use serde::de::DeserializeOwned;
 use warmroute_agent::DEFAULT_ADMIN;
-use warmroute_config::{AgentSecurity, Backend, ClientTls, Secret, Source};
-use warmroute_engines::Scraper;
+use warmroute_config::{AgentSecurity, ClientTls, Secret};
+use warmroute_engines::Connection;
 
 use crate::output::inert;
 
@@ -18,7 +18,9 @@ pub(crate) const TIMEOUT: Duration = Duration::from_secs(10);
 /// A server named on the command line, as a URL or as `host:port`.
 pub(crate) struct Server {
     pub(crate) url: Url,
-    pub(crate) backend: Backend,
+    pub(crate) host: String,
+    /// Set for an `https://` URL.
+    pub(crate) tls: Option<ClientTls>,
     pub(crate) address: SocketAddr,
 }
 
@@ -41,9 +43,8 @@ impl Server {
                 .and_then(|stream| stream.peer_addr())
                 .with_context(|| format!("cannot connect to {host}:{port}"))?,
         };
-        let mut backend = Backend::new(&host, Source::Host { host: host.clone(), port });
-        backend.tls = (url.scheme() == "https").then(ClientTls::default);
-        Ok(Self { url, backend, address })
+        let tls = (url.scheme() == "https").then(ClientTls::default);
+        Ok(Self { url, host, tls, address })
     }
 }
 
@@ -58,10 +59,7 @@ pub(crate) struct AdminFlags {
 }
 
 /// An agent's admin listener.
-pub(crate) struct Admin {
-    client: reqwest::Client,
-    base_url: String,
-}
+pub(crate) struct Admin(Connection);
 
 impl AdminFlags {
     pub(crate) async fn connect(&self) -> anyhow::Result<Admin> {
@@ -69,15 +67,12 @@ impl AdminFlags {
             Some(file) => warmroute_config::load_partial(file)?.agent,
             None => AgentSecurity::default(),
         };
-        let Server { mut backend, address, .. } =
+        let Server { host, tls, address, .. } =
             Server::find(&self.admin).await.context("bad --admin")?;
-        backend.token = secret_from("WARMROUTE_TOKEN").or(security.token);
-        backend.tls =
-            security.client_tls.or(security.tls.map(|_| ClientTls::default())).or(backend.tls);
-        // A scraper's client already sends a token, trusts a private CA and takes no proxy.
-        let scraper = Scraper::new(&backend, address, TIMEOUT);
-        let client = scraper.client().context("cannot use the agent's token or TLS files")?;
-        Ok(Admin { client: client.clone(), base_url: scraper.base_url().to_owned() })
+        let token = secret_from("WARMROUTE_TOKEN").or(security.token);
+        let tls = security.client_tls.or(security.tls.map(|_| ClientTls::default())).or(tls);
+        let connection = Connection::new(&host, address, token, tls);
+        connection.map(Admin).context("cannot use the agent's token or TLS files")
     }
 }
 
@@ -92,8 +87,8 @@ impl Admin {
         path: &str,
         query: &[(&str, &str)],
     ) -> anyhow::Result<T> {
-        let base = &self.base_url;
-        let request = self.client.get(format!("{base}{path}")).query(query).timeout(TIMEOUT);
+        let Connection { client, base_url: base } = &self.0;
+        let request = client.get(format!("{base}{path}")).query(query).timeout(TIMEOUT);
         let response = request.send().await.map_err(|error| {
             let error = anyhow::Error::new(error);
             let cause = inert(&error.root_cause().to_string());

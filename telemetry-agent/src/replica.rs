@@ -12,7 +12,7 @@ use tokio::sync::Notify;
 use warmroute_config::Backend;
 use warmroute_core::fleet::ReplicaId;
 use warmroute_core::observation::{Health, RankLoad, Signals};
-use warmroute_engines::{Report, ScrapeError};
+use warmroute_engines::{Connection, Report, ScrapeError};
 
 use self::profile::Profile;
 use crate::state::State;
@@ -25,18 +25,9 @@ pub(crate) struct Member {
     /// The settings that it is scraped with. For its ref's name and weight, see the fleet.
     pub(crate) backend: Backend,
     seen: Mutex<Seen>,
-    http: Mutex<Option<Http>>,
+    connection: Mutex<Option<Connection>>,
     fleet_changed: Arc<Notify>,
     signals_changed: Arc<Notify>,
-}
-
-/// How to call a replica.
-#[derive(Clone)]
-pub(crate) struct Http {
-    /// It carries the replica's token, trusts its CA and sets no time limit.
-    pub(crate) client: reqwest::Client,
-    /// Without a trailing slash.
-    pub(crate) base_url: String,
 }
 
 /// A replica's latest telemetry.
@@ -120,7 +111,7 @@ impl Member {
             endpoint: addr.to_string(),
             backend: backend.clone(),
             seen: Mutex::new(Seen { start, ..Seen::default() }),
-            http: Mutex::default(),
+            connection: Mutex::default(),
             fleet_changed: state.fleet_changed.clone(),
             signals_changed: state.signals_changed.clone(),
         }
@@ -143,8 +134,8 @@ impl Member {
     }
 
     /// `None` before its first scrape, and while its TLS files cannot be read.
-    pub(crate) fn http(&self) -> Option<Http> {
-        lock(&self.http).clone()
+    pub(crate) fn connection(&self) -> Option<Connection> {
+        lock(&self.connection).clone()
     }
 
     /// Tells every gateway, at once, to forget what it placed on one rank or on all.
@@ -162,8 +153,8 @@ impl Member {
         lock(&self.seen).was_scraped()
     }
 
-    pub(crate) fn set_http(&self, http: Option<Http>) {
-        *lock(&self.http) = http;
+    pub(crate) fn set_connection(&self, connection: Option<Connection>) {
+        *lock(&self.connection) = connection;
     }
 
     pub(crate) fn record(&self, scrape: Result<Report, ScrapeError>) {

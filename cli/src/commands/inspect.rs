@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, anyhow, ensure};
 use serde::Serialize;
 use serde_json::Value;
+use warmroute_config::{Backend, Source};
 use warmroute_core::fleet::Role;
 use warmroute_core::observation::Observation;
 use warmroute_core::request::{Api, Usage};
@@ -114,7 +115,10 @@ fn is_address(source: &str) -> bool {
 }
 
 async fn ask(args: &Args) -> anyhow::Result<Inspection> {
-    let Server { url, mut backend, address } = Server::find(&args.source).await?;
+    let Server { url, host, tls, address } = Server::find(&args.source).await?;
+    let mut backend =
+        Backend::new(&host, Source::Host { host: host.clone(), port: address.port() });
+    backend.tls = tls;
     backend.token = client::secret_from("WARMROUTE_API_KEY");
     backend.metrics_url.clone_from(&args.metrics_url);
     if let Some(tls) = &mut backend.tls {

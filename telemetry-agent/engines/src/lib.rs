@@ -4,6 +4,7 @@
 //! contract that routing uses. Nothing outside this crate needs to know an engine's formats.
 
 mod adapters;
+mod connection;
 mod dcgm;
 mod detect;
 mod error;
@@ -22,6 +23,7 @@ pub mod tokenize;
 mod workers;
 
 pub use adapters::served_name_flag;
+pub use connection::Connection;
 pub use dcgm::Gpu;
 pub use error::{Fault, ScrapeError};
 pub use http::MAX_SCRAPE_BYTES;

@@ -1,12 +1,13 @@
 //! Everything that is scraped for one replica: its server, its workers and its GPUs.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use futures::future::{OptionFuture, join_all};
 use url::Url;
 use warmroute_config::{Backend, ClientTls, EngineKind, Source};
 
+use crate::connection::Origin;
 use crate::dcgm::DcgmSource;
 use crate::error::ScrapeError;
 use crate::http::{Access, Http};
@@ -36,15 +37,8 @@ struct Servers {
 impl Scraper {
     /// A scraper for the replica of `backend` at `address`. `timeout` bounds each request.
     pub fn new(backend: &Backend, address: SocketAddr, timeout: Duration) -> Self {
-        let server_name = backend.tls.as_ref().and_then(|tls| tls.server_name.as_deref());
-        let name = server_name.or(own_host(backend)).filter(|name| name.parse::<IpAddr>().is_err());
-        let host = match (name, address.ip()) {
-            (Some(name), _) => name.to_ascii_lowercase(),
-            (None, IpAddr::V4(ip)) => ip.to_string(),
-            (None, IpAddr::V6(ip)) => format!("[{ip}]"),
-        };
-        let scheme = if backend.tls.is_some() { "https" } else { "http" };
-        let base_url = format!("{scheme}://{host}:{}", address.port());
+        let Origin { host, base_url } =
+            Origin::of(own_host(backend), address, backend.tls.as_ref());
         Self {
             servers: connect(backend, address, &host, &base_url, timeout),
             dcgm: backend.dcgm.clone().map(|config| DcgmSource::new(config, timeout)),

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, sleep_until};
-use warmroute_engines::{Fault, Report, ScrapeError, Scraper};
+use warmroute_engines::{Connection, Fault, Report, ScrapeError, Scraper};
 
-use crate::replica::{Http, Member};
+use crate::replica::Member;
 use crate::state::State;
 
 /// The first scrapes of a large fleet are spread over this long.
@@ -26,7 +26,7 @@ pub(crate) async fn run(member: Arc<Member>, state: Arc<State>) {
         while state.config().scrape_timeout == timeout {
             let scrape = scraper.scrape().await;
             log.note(&member.endpoint, &scrape);
-            member.set_http(scraper.client().map(|client| Http {
+            member.set_connection(scraper.client().map(|client| Connection {
                 client: client.clone(),
                 base_url: scraper.base_url().to_owned(),
             }));

@@ -41,7 +41,8 @@ impl Indexes {
         let Some(source) = &member.backend.kv_events else { return };
         loop {
             // A scrape has to tell how many ranks there are.
-            let Some(http) = member.http().filter(|_| member.telemetry().report.is_some()) else {
+            let Some(http) = member.connection().filter(|_| member.telemetry().report.is_some())
+            else {
                 sleep(CHECK_PERIOD / 10).await;
                 continue;
             };

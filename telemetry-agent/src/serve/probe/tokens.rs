@@ -99,7 +99,7 @@ async fn ask_engine(
     body: impl FnOnce() -> Map<String, Value> + Send + 'static,
 ) -> Result<Option<Vec<u32>>, Rejection> {
     let profile = member.profile();
-    let (Some(engine), Some(http)) = (profile.engine, member.http()) else { return Ok(None) };
+    let (Some(engine), Some(http)) = (profile.engine, member.connection()) else { return Ok(None) };
     let chat = slot.run(move || {
         let mut body = body();
         // A model router may ask by a logical name, and send the served one only with the request.
