@@ -12,6 +12,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use warmroute_core::decision::DecisionRecord;
+use warmroute_core::fleet::Fleet;
 
 pub use self::entry::{Entry, Skipped, read_log};
 pub use self::explanation::Explanation;
@@ -30,7 +31,14 @@ pub(crate) struct Decisions {
 impl Decisions {
     pub(crate) fn open(file: Option<&Path>) -> io::Result<Self> {
         let log = file.map(|path| Log::open(path, log::ROTATE_AT)).transpose()?;
-        Ok(Self { recent: Mutex::default(), tally: Mutex::default(), log })
+        let decisions = Self { recent: Mutex::default(), tally: Mutex::default(), log };
+        decisions.label_by(&Fleet::default());
+        Ok(decisions)
+    }
+
+    /// Counts later records under the model names of `fleet`.
+    pub(crate) fn label_by(&self, fleet: &Fleet) {
+        self.tally().follow(fleet);
     }
 
     /// Never waits for the disk.

@@ -1,17 +1,19 @@
-//! One replica address, however many pools share it, and what its scrapes have shown.
+//! One replica address, however many pools share it, and what its scrapes and KV events have shown.
 
+pub(crate) mod kv_events;
 pub(crate) mod profile;
 pub(crate) mod scrape;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 use warmroute_config::Backend;
 use warmroute_core::fleet::ReplicaId;
 use warmroute_core::observation::{Health, RankLoad, Signals};
+use warmroute_engines::kv_events::KvIndex;
 use warmroute_engines::{Connection, Report, ScrapeError};
 
 use self::profile::Profile;
@@ -26,6 +28,10 @@ pub(crate) struct Member {
     pub(crate) backend: Backend,
     seen: Mutex<Seen>,
     connection: Mutex<Option<Connection>>,
+    /// It lives as long as the task that follows the events.
+    kv_index: Mutex<Weak<KvIndex>>,
+    /// Wakes its waiters after every scrape.
+    scraped: Notify,
     fleet_changed: Arc<Notify>,
     signals_changed: Arc<Notify>,
 }
@@ -46,13 +52,19 @@ pub(crate) struct Telemetry {
 
 #[derive(Clone, Default)]
 struct Seen {
-    report: Option<(Arc<Report>, Instant)>,
+    last_good: Option<GoodScrape>,
     error: Option<Arc<ScrapeError>>,
     profile: Arc<Profile>,
     epoch: u64,
     /// The ranks that have cleared their cache alone.
     rank_epochs: BTreeMap<u32, u64>,
     start: Start,
+}
+
+#[derive(Clone)]
+struct GoodScrape {
+    report: Arc<Report>,
+    at: Instant,
 }
 
 /// When a replica began to serve, which sets its ramp.
@@ -68,12 +80,12 @@ enum Start {
 
 impl Seen {
     fn health(&self) -> Health {
-        let reported = self.report.as_ref().map(|(report, _)| report.observation.health);
+        let reported = self.last_good.as_ref().map(|good| good.report.observation.health);
         self.error.as_ref().map(|error| error.health).or(reported).unwrap_or_default()
     }
 
     fn was_scraped(&self) -> bool {
-        self.report.is_some() || self.error.is_some()
+        self.last_good.is_some() || self.error.is_some()
     }
 
     fn epoch_of(&self, rank: Option<u32>) -> u64 {
@@ -83,9 +95,13 @@ impl Seen {
     fn begin_epoch(&mut self, rank: Option<u32>) {
         let latest = self.rank_epochs.values().fold(self.epoch, |latest, epoch| latest.max(*epoch));
         let epoch = unix_ms().max(latest + 1);
-        match rank.filter(|_| self.profile.targets().any(|target| target == rank)) {
-            Some(rank) => _ = self.rank_epochs.insert(rank, epoch),
-            None => (self.epoch, self.rank_epochs) = (epoch, BTreeMap::new()),
+        if let Some(rank) = rank
+            && self.profile.targets().any(|target| target == Some(rank))
+        {
+            self.rank_epochs.insert(rank, epoch);
+        } else {
+            self.epoch = epoch;
+            self.rank_epochs.clear();
         }
     }
 
@@ -98,7 +114,7 @@ impl Seen {
         if profile != *self.profile {
             self.profile = Arc::new(profile);
         }
-        self.report = Some((Arc::new(report), Instant::now()));
+        self.last_good = Some(GoodScrape { report: Arc::new(report), at: Instant::now() });
         self.error = None;
     }
 }
@@ -112,6 +128,8 @@ impl Member {
             backend: backend.clone(),
             seen: Mutex::new(Seen { start, ..Seen::default() }),
             connection: Mutex::default(),
+            kv_index: Mutex::default(),
+            scraped: Notify::new(),
             fleet_changed: state.fleet_changed.clone(),
             signals_changed: state.signals_changed.clone(),
         }
@@ -125,9 +143,9 @@ impl Member {
     pub(crate) fn telemetry(&self) -> Telemetry {
         let seen = lock(&self.seen);
         Telemetry {
-            report: seen.report.as_ref().map(|(report, _)| report.clone()),
+            report: seen.last_good.as_ref().map(|good| good.report.clone()),
             error: seen.error.clone(),
-            age: seen.report.as_ref().map(|(_, at)| at.elapsed()),
+            age: seen.last_good.as_ref().map(|good| good.at.elapsed()),
             health: seen.health(),
             epoch: seen.epoch,
         }
@@ -136,6 +154,15 @@ impl Member {
     /// `None` before its first scrape, and while its TLS files cannot be read.
     pub(crate) fn connection(&self) -> Option<Connection> {
         lock(&self.connection).clone()
+    }
+
+    /// The exact index, while its KV events are being followed.
+    pub(crate) fn kv_index(&self) -> Option<Arc<KvIndex>> {
+        lock(&self.kv_index).upgrade()
+    }
+
+    fn set_kv_index(&self, index: &Arc<KvIndex>) {
+        *lock(&self.kv_index) = Arc::downgrade(index);
     }
 
     /// Tells every gateway, at once, to forget what it placed on one rank or on all.
@@ -161,6 +188,8 @@ impl Member {
         let mut seen = lock(&self.seen);
         let (first, profile) = (!seen.was_scraped(), seen.profile.clone());
         let before = (seen.health(), seen.epoch);
+        let last_good_scrape = seen.last_good.as_ref().map(|good| good.at);
+        let restarted = scrape.as_ref().is_ok_and(|report| report.restarted);
         match scrape {
             Ok(report) => seen.accept(report),
             Err(error) => seen.error = Some(Arc::new(error)),
@@ -178,6 +207,11 @@ impl Member {
         if before != (seen.health(), seen.epoch) {
             self.signals_changed.notify_one();
         }
+        drop(seen);
+        if restarted && let (Some(index), Some(last_seen)) = (self.kv_index(), last_good_scrape) {
+            index.note_restart(last_seen.into());
+        }
+        self.scraped.notify_waiters();
     }
 
     /// Adds the signals of each of its routing targets.
@@ -192,8 +226,8 @@ impl Member {
                 Start::Awaited => Some(0),
                 Start::At(start) => Some(millis(start.elapsed())),
             },
-            age_ms: seen.report.as_ref().map(|(_, at)| millis(at.elapsed())),
-            ..seen.report.as_ref().map(|(report, _)| measured(report, rank)).unwrap_or_default()
+            age_ms: seen.last_good.as_ref().map(|good| millis(good.at.elapsed())),
+            ..seen.last_good.as_ref().map(|good| measured(&good.report, rank)).unwrap_or_default()
         }));
     }
 }

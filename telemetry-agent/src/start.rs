@@ -19,8 +19,8 @@ use crate::discovery::membership;
 use crate::error::Error;
 use crate::hub::Hub;
 use crate::problems::Problems;
+use crate::replica::kv_events::KvIndexing;
 use crate::serve::listener::{Bound, Certificates, Exposure, Listener, server_config};
-use crate::serve::probe::Probe;
 use crate::serve::{admin, picker, probe};
 use crate::state::State;
 use crate::{config_watch, hub};
@@ -205,7 +205,6 @@ pub async fn start(options: Options) -> Result<Running, Error> {
     let state = Arc::new(State::new(config.clone(), decisions, hub, problems));
     let limits =
         probe::Limits { timeout: options.probe_timeout, concurrency: options.probe_concurrency };
-    let probe = Probe::new(state.clone(), options.probe.map(|_| limits));
     let candidacy = CancellationToken::new();
     let mut tasks = JoinSet::new();
     let election = match &options.lease {
@@ -219,7 +218,9 @@ pub async fn start(options: Options) -> Result<Running, Error> {
     let leader =
         election.as_ref().map_or_else(|| watch::channel(true).1, |held| held.leading.clone());
 
-    tasks.spawn(membership::run(state.clone(), probe.clone(), leader));
+    // Only the probe reads the exact indexes.
+    let indexing = KvIndexing::new(probe_listener.is_some());
+    tasks.spawn(membership::run(state.clone(), indexing, leader));
     tasks.spawn(hub::keep_publishing(state.clone()));
     tasks.spawn(hub::keep_time(state.clone()));
     match options.config_file {
@@ -238,7 +239,7 @@ pub async fn start(options: Options) -> Result<Running, Error> {
     tasks.spawn(serve(grpc, hub::routes(state.clone())));
     tasks.spawn(serve(admin, admin::router(state.clone())));
     if let Some(bound) = probe_listener {
-        tasks.spawn(serve(bound, probe::router(probe)));
+        tasks.spawn(serve(bound, probe::router(state.clone(), limits)));
     }
     let picker =
         picker.map(|bound| serve(bound, picker::routes(state.clone(), options.picker_fallbacks)));

@@ -162,6 +162,7 @@ impl State {
             self.fleet_with_gaps.send_replace(Arc::new(with_gaps));
         }
         if **self.fleet.borrow() != fleet {
+            self.decisions.label_by(&fleet);
             self.router().set_fleet(fleet.clone(), self.now());
             self.fleet.send_replace(Arc::new(fleet));
             self.signals_changed.notify_one();

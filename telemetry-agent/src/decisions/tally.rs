@@ -64,7 +64,7 @@ pub(crate) struct Tally {
 }
 
 impl Tally {
-    pub(crate) fn follow(&mut self, fleet: &Fleet) {
+    pub(super) fn follow(&mut self, fleet: &Fleet) {
         let mut old = std::mem::take(&mut self.models);
         let names = fleet.pools.iter().flat_map(|pool| {
             // A catch-all pool's decisions carry whichever of its names the client sent.

@@ -17,8 +17,8 @@ use crate::discovery::source::{Discovery, Found};
 use crate::hub;
 use crate::problems::Reporter;
 use crate::replica::Member;
+use crate::replica::kv_events::{self, KvIndexing};
 use crate::replica::scrape;
-use crate::serve::probe::Probe;
 use crate::state::{Members, State};
 
 /// A new replica joins the fleet after its first scrape, which may show it to be prefill-only or
@@ -28,12 +28,16 @@ const FIRST_SCRAPE_WAIT: Duration = Duration::from_secs(1);
 const REBUILD_GAP: Duration = Duration::from_millis(50);
 
 /// Runs until it is dropped.
-pub(crate) async fn run(state: Arc<State>, probe: Arc<Probe>, mut leader: watch::Receiver<bool>) {
+pub(crate) async fn run(
+    state: Arc<State>,
+    indexing: KvIndexing,
+    mut leader: watch::Receiver<bool>,
+) {
     let mut config = state.watch_config();
     let mut membership = Membership {
         reporter: state.reporter(),
         state: state.clone(),
-        probe,
+        indexing,
         sources: HashMap::new(),
         scraped: BTreeMap::new(),
     };
@@ -53,7 +57,7 @@ pub(crate) async fn run(state: Arc<State>, probe: Arc<Probe>, mut leader: watch:
 
 struct Membership {
     state: Arc<State>,
-    probe: Arc<Probe>,
+    indexing: KvIndexing,
     reporter: Reporter,
     sources: HashMap<Source, Discovery>,
     scraped: BTreeMap<String, Scraped>,
@@ -152,7 +156,7 @@ impl Membership {
         let member = Arc::new(member);
         let tasks = [
             tokio::spawn(scrape::run(member.clone(), self.state.clone())),
-            tokio::spawn(self.probe.clone().follow(member.clone())),
+            tokio::spawn(kv_events::run(member.clone(), self.indexing.clone())),
         ];
         Scraped { member, joins_by, _tasks: tasks.map(AbortOnDropHandle::new) }
     }
@@ -225,7 +229,7 @@ mod tests {
         let silent = config.models[0].backends[1].source.clone();
         let mut membership = Membership {
             reporter: state.reporter(),
-            probe: Probe::new(state.clone(), None),
+            indexing: KvIndexing::new(false),
             state: state.clone(),
             sources: [(silent, Discovery::silent())].into(),
             scraped: BTreeMap::new(),

@@ -2,7 +2,6 @@
 //! busy it is. It only reads the merged view, and neither logs nor keeps a prompt.
 
 mod body;
-mod events;
 mod prediction;
 mod rejection;
 mod reply;
@@ -20,12 +19,10 @@ use axum::routing::post;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use self::body::Upload;
-use self::events::Indexes;
 use self::rejection::{Code, Rejection};
 use self::reply::Reply;
 use self::request::Question;
 use self::tokens::Tokenizers;
-use crate::replica::Member;
 use crate::state::State;
 
 const PATH: &str = "/v1/routing/probe";
@@ -38,9 +35,8 @@ pub(crate) struct Limits {
     pub(crate) concurrency: usize,
 }
 
-pub(crate) struct Probe {
+struct Probe {
     state: Arc<State>,
-    indexes: Indexes,
     tokenizers: Tokenizers,
     slots: Arc<Semaphore>,
     timeout: Duration,
@@ -49,23 +45,14 @@ pub(crate) struct Probe {
 }
 
 impl Probe {
-    /// With no limits the probe is off. Events are still followed, for their cache clearings.
-    pub(crate) fn new(state: Arc<State>, limits: Option<Limits>) -> Arc<Self> {
-        Arc::new(Self {
-            indexes: Indexes::new(limits.is_some()),
-            tokenizers: limits
-                .map(|_| Tokenizers::follow(state.watch_config()))
-                .unwrap_or_default(),
-            slots: Arc::new(Semaphore::new(limits.map_or(0, |limits| limits.concurrency))),
-            timeout: limits.map(|limits| limits.timeout).unwrap_or_default(),
+    fn new(state: Arc<State>, limits: Limits) -> Self {
+        Self {
+            tokenizers: Tokenizers::follow(state.watch_config()),
+            slots: Arc::new(Semaphore::new(limits.concurrency)),
+            timeout: limits.timeout,
             instance: format!("warmroute-{:08x}", fastrand::u32(..)),
             state,
-        })
-    }
-
-    /// Follows the member's KV events, if it has any, until it is dropped.
-    pub(crate) async fn follow(self: Arc<Self>, member: Arc<Member>) {
-        self.indexes.follow(member).await;
+        }
     }
 
     async fn answer(
@@ -86,7 +73,8 @@ impl Probe {
     }
 }
 
-pub(crate) fn router(probe: Arc<Probe>) -> axum::Router {
+pub(crate) fn router(state: Arc<State>, limits: Limits) -> axum::Router {
+    let probe = Arc::new(Probe::new(state, limits));
     axum::Router::new().route(PATH, post(handle)).with_state(probe)
 }
 

@@ -50,25 +50,18 @@ impl Timeline {
     }
 }
 
-/// Also keeps the tally's model names in step with the fleet.
 async fn sample(state: Arc<State>, points: Arc<Mutex<VecDeque<Point>>>) {
-    let mut fleet = state.watch_fleet();
-    fleet.mark_changed();
     let mut steps = interval(STEP);
     steps.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut before = Totals::default();
     loop {
-        tokio::select! {
-            Ok(()) = fleet.changed() => state.decisions.tally().follow(&state.fleet()),
-            _ = steps.tick() => {
-                let point = measure(&state, &mut before);
-                let mut points = lock(&points);
-                if points.len() == POINTS {
-                    points.pop_front();
-                }
-                points.push_back(point);
-            }
+        steps.tick().await;
+        let point = measure(&state, &mut before);
+        let mut points = lock(&points);
+        if points.len() == POINTS {
+            points.pop_front();
         }
+        points.push_back(point);
     }
 }
 

@@ -187,7 +187,8 @@ async fn from_events(
     picked: &decision::Candidate,
     encoded: &Encoded,
 ) -> Result<Option<Reuse>, Rejection> {
-    let Some(index) = probe.indexes.get(&picked.endpoint) else { return Ok(None) };
+    let index = probe.state.member(&picked.endpoint).and_then(|member| member.kv_index());
+    let Some(index) = index else { return Ok(None) };
     let (rank, ids) = (picked.rank, encoded.ids.clone());
     slot.run(move || index.reuse(rank, &ids)).await
 }

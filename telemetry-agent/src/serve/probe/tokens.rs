@@ -19,10 +19,9 @@ use crate::lock;
 use crate::replica::Member;
 
 /// The configured tokenizers, by their source.
-#[derive(Default)]
 pub(super) struct Tokenizers {
     loading: Arc<Mutex<HashMap<String, Loading>>>,
-    _follower: Option<AbortOnDropHandle<()>>,
+    _follower: AbortOnDropHandle<()>,
 }
 
 impl Tokenizers {
@@ -43,7 +42,7 @@ impl Tokenizers {
                 }
             }
         });
-        Self { loading, _follower: Some(AbortOnDropHandle::new(follower)) }
+        Self { loading, _follower: AbortOnDropHandle::new(follower) }
     }
 
     /// `None` until it has loaded.

@@ -1,0 +1,102 @@
+//! Follows one replica's KV events. They tell every gateway when its cache is cleared, and keep the
+//! exact index that the probe reads.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep_until};
+use warmroute_core::observation::Health;
+use warmroute_engines::Connection;
+use warmroute_engines::kv_events::{Budget, Doubt, KvIndex, Origin};
+
+use super::Member;
+
+/// Over all replicas.
+const MAX_BLOCKS: usize = 4 << 20;
+/// A host that vanishes closes no connection, and a subscriber never writes to find out. So one
+/// is given up when its replica has been down for this long.
+const LONGEST_OUTAGE: Duration = Duration::from_secs(30);
+
+/// What the replicas' exact indexes share.
+#[derive(Clone)]
+pub(crate) struct KvIndexing {
+    budget: Budget,
+    keep_blocks: bool,
+}
+
+impl KvIndexing {
+    /// Without `keep_blocks` no index holds anything, and events are read only for clearings.
+    pub(crate) fn new(keep_blocks: bool) -> Self {
+        Self { budget: Budget::new(if keep_blocks { MAX_BLOCKS } else { 0 }), keep_blocks }
+    }
+
+    fn new_index(&self, member: &Arc<Member>) -> KvIndex {
+        let owner = member.clone();
+        let on_cleared = move |rank| {
+            tracing::info!(replica = owner.endpoint, rank, "the KV cache was cleared");
+            owner.cache_cleared(Some(rank));
+        };
+        let (endpoint, keep_blocks) = (member.endpoint.clone(), self.keep_blocks);
+        let on_doubt = move |rank: u32, doubt: Doubt| {
+            if keep_blocks {
+                let (cause, fix) = (doubt.cause(), doubt.fix());
+                tracing::warn!(replica = endpoint, rank, fix, "the KV index is not exact: {cause}");
+            }
+        };
+        KvIndex::new(self.budget.clone(), on_cleared).on_doubt(on_doubt)
+    }
+}
+
+/// Follows the replica's events, if it has any, until it is dropped.
+pub(crate) async fn run(member: Arc<Member>, indexing: KvIndexing) {
+    let Some(source) = &member.backend.kv_events else { return };
+    loop {
+        let Connection { client, base_url } = &after_a_good_scrape(&member).await;
+        let ranks = ranks_of(&member);
+        let index = Arc::new(indexing.new_index(&member));
+        member.set_kv_index(&index);
+        let origin = Origin { ip: member.addr.ip(), ranks: &ranks, client, base_url };
+        tokio::select! {
+            () = index.follow(source, origin) => return,
+            () = outdated(&member, &ranks) => {}
+        }
+    }
+}
+
+/// Only a scrape tells how many ranks there are to subscribe to.
+async fn after_a_good_scrape(member: &Member) -> Connection {
+    loop {
+        let next_scrape = member.scraped.notified();
+        if member.telemetry().report.is_some()
+            && let Some(connection) = member.connection()
+        {
+            return connection;
+        }
+        next_scrape.await;
+    }
+}
+
+fn ranks_of(member: &Member) -> Vec<u32> {
+    member.profile().targets().flatten().collect()
+}
+
+/// Ends when the connections have to be made anew.
+async fn outdated(member: &Member, ranks: &[u32]) {
+    let mut down_since = None;
+    loop {
+        let next_scrape = member.scraped.notified();
+        if ranks_of(member) != ranks {
+            return;
+        }
+        if member.telemetry().health == Health::Unhealthy {
+            let give_up_at = *down_since.get_or_insert_with(Instant::now) + LONGEST_OUTAGE;
+            tokio::select! {
+                () = next_scrape => {}
+                () = sleep_until(give_up_at) => return,
+            }
+        } else {
+            down_since = None;
+            next_scrape.await;
+        }
+    }
+}
