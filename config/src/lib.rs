@@ -25,6 +25,7 @@ mod surroundings;
 #[cfg(test)]
 mod tests;
 mod value;
+pub mod watch;
 mod yaml;
 
 pub use error::Error;

@@ -1,14 +1,13 @@
-//! Applies edits to the config files. It polls, which also sees the renames and symlink swaps of
-//! editors and ConfigMaps.
+//! Applies edits to the config files.
 
 use std::collections::HashSet;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
+use warmroute_config::watch::{Contents, FileWatch};
 use warmroute_config::{Config, Skipped};
 
 use crate::error::{Error, with_causes};
@@ -38,26 +37,26 @@ pub(crate) async fn follow(
     reporter: Reporter,
     accept: impl Fn(&Config) -> Result<(), Error>,
 ) {
-    let mut previous = None;
-    let mut loaded = None;
-    let mut polls_until_retry = None;
+    let mut files = FileWatch::default();
+    let mut polls_until_retry: Option<u32> = None;
     loop {
         tokio::time::sleep(POLL).await;
         let current = config.borrow().clone();
-        let contents = fingerprint(&file, &current.sources).await;
-        // A half-written file can be a valid config with replicas missing, so let it rest first.
-        if previous.replace(contents) != Some(contents) {
-            continue;
+        let Some(contents) = read_sources(&file, &current).await else { continue };
+        polls_until_retry = polls_until_retry.map(|polls| polls.saturating_sub(1));
+        if polls_until_retry == Some(0) {
+            files.retry();
         }
-        polls_until_retry = polls_until_retry.map(|polls: u32| polls.saturating_sub(1));
-        if loaded == Some(contents) && polls_until_retry != Some(0) {
+        let changed = files.poll(contents.clone());
+        if !changed {
             continue;
         }
         let edit = load(file.clone(), &current).await;
-        if fingerprint(&file, &current.sources).await != contents {
+        // A half-written file can be a valid config with replicas missing.
+        if read_sources(&file, &current).await != Some(contents) {
+            files.retry();
             continue;
         }
-        loaded = Some(contents);
         let allowed = |edit| accept(&edit).map(|()| edit).map_err(|error| with_causes(&error));
         match edit.and_then(allowed) {
             Ok(edit) => {
@@ -126,13 +125,10 @@ fn keeps_served_models(edit: &Config, current: &Config) -> Result<(), String> {
     Ok(())
 }
 
-async fn fingerprint(file: &Path, sources: &[PathBuf]) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    let others = sources.iter().map(PathBuf::as_path).filter(|source| *source != file);
-    for path in [file].into_iter().chain(others).collect::<Vec<_>>() {
-        tokio::fs::read(path).await.ok().hash(&mut hasher);
-    }
-    hasher.finish()
+/// `file` and the files that `config` took from it; `None` if the runtime is stopping.
+async fn read_sources(file: &Path, config: &Config) -> Option<Contents> {
+    let paths = [&[file.to_owned()], &config.sources[..]].concat();
+    tokio::task::spawn_blocking(|| Contents::read(paths)).await.ok()
 }
 
 #[cfg(test)]

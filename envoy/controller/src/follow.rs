@@ -1,11 +1,12 @@
 //! Keeps a running Envoy alive and in step with the config, the fleet and the files they name.
 
-use std::os::unix::fs::MetadataExt;
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
+use warmroute_config::watch::{Contents, FileWatch};
 use warmroute_core::fleet::Fleet;
 use warmroute_envoy::{Error, Gateway, Spec};
 
@@ -30,8 +31,9 @@ pub(crate) struct Follower {
     /// What Envoy was last offered; `None` when it must be offered again.
     offered: Option<Spec>,
     filter: FilterSource,
-    filter_file: Files,
-    certificates: Files,
+    filter_file: FileWatch,
+    certificate_files: Vec<PathBuf>,
+    certificates: FileWatch,
     started: Instant,
     restart_delay: Duration,
 }
@@ -41,12 +43,13 @@ impl Follower {
         setup: Setup,
         mut feeds: Feeds,
         filter: FilterSource,
-        workers: Option<std::num::NonZeroUsize>,
+        workers: Option<NonZeroUsize>,
     ) -> anyhow::Result<Self> {
         let config = feeds.config.borrow_and_update().clone();
         let seed = feeds.fleet.borrow_and_update().clone();
-        let filter_file = Files::new(Vec::from_iter(filter.file()));
-        let certificates = Files::new(plan::certificate_files(&config));
+        let filter_file = FileWatch::new(Contents::read(filter.file()));
+        let certificate_files = plan::certificate_files(&config);
+        let certificates = FileWatch::new(Contents::read(&certificate_files));
         let plan = Plan::new(&setup, &config, filter.load()?)?;
         let spec = plan.spec(&seed, &seed);
         Ok(Self {
@@ -58,6 +61,7 @@ impl Follower {
             seed,
             filter,
             filter_file,
+            certificate_files,
             certificates,
             started: Instant::now(),
             restart_delay: Duration::ZERO,
@@ -74,10 +78,12 @@ impl Follower {
                 Ok(()) = self.feeds.fleet.changed() => self.follow_fleet().await,
                 () = sleep(FILE_POLL) => {}
             }
-            if self.filter_file.changed() {
+            let new_filter = self.filter_file.poll(Contents::read(self.filter.file()));
+            if new_filter {
                 self.swap_filter().await;
             }
-            if self.certificates.changed() {
+            let renewed = self.certificates.poll(Contents::read(&self.certificate_files));
+            if renewed {
                 self.reload().await;
             }
             if self.offered.is_none() {
@@ -89,7 +95,8 @@ impl Follower {
     async fn reload(&mut self) {
         sleep(SETTLE).await;
         let config = self.feeds.config.borrow_and_update().clone();
-        self.certificates = Files::new(plan::certificate_files(&config));
+        self.certificate_files = plan::certificate_files(&config);
+        self.certificates = FileWatch::new(Contents::read(&self.certificate_files));
         match Plan::new(&self.setup, &config, self.plan.module().clone()) {
             Ok(plan) => {
                 self.seed = self.feeds.fleet.borrow().clone();
@@ -166,43 +173,4 @@ impl Follower {
         self.started = Instant::now();
         tracing::info!("Envoy serves again");
     }
-}
-
-/// Files that are polled, which works however they are replaced: in place, by rename or by link.
-struct Files {
-    paths: Vec<PathBuf>,
-    seen: Vec<Option<Stamp>>,
-    reported: Vec<Option<Stamp>>,
-}
-
-#[derive(Clone, PartialEq)]
-struct Stamp {
-    inode: u64,
-    length: u64,
-    modified: Option<SystemTime>,
-}
-
-impl Files {
-    fn new(paths: Vec<PathBuf>) -> Self {
-        let seen = stamps(&paths);
-        Self { paths, reported: seen.clone(), seen }
-    }
-
-    /// Reports a change once it has held still between two calls, so a copy can finish first.
-    fn changed(&mut self) -> bool {
-        let earlier = std::mem::replace(&mut self.seen, stamps(&self.paths));
-        let changed = self.seen == earlier && self.seen != self.reported;
-        if changed {
-            self.reported = earlier;
-        }
-        changed
-    }
-}
-
-fn stamps(paths: &[PathBuf]) -> Vec<Option<Stamp>> {
-    let stamp = |path| {
-        let file = std::fs::metadata(path).ok()?;
-        Some(Stamp { inode: file.ino(), length: file.len(), modified: file.modified().ok() })
-    };
-    paths.iter().map(stamp).collect()
 }

@@ -2,7 +2,6 @@
 
 use std::path::Path;
 use std::sync::{Arc, Mutex};
-use std::time::SystemTime;
 
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -10,6 +9,7 @@ use rustls::server::WebPkiClientVerifier;
 use rustls::{RootCertStore, ServerConfig};
 use tokio_rustls::TlsAcceptor;
 use warmroute_config::AgentSecurity;
+use warmroute_config::watch::Contents;
 
 use crate::error::Error;
 use crate::lock;
@@ -22,27 +22,25 @@ pub(crate) struct Certificates {
 }
 
 struct Loaded {
-    version: Version,
+    files: Contents,
     server: Option<Arc<ServerConfig>>,
 }
 
-type Version = Vec<(Box<Path>, Option<SystemTime>)>;
-
 impl Certificates {
     pub(crate) fn load(security: &AgentSecurity, reporter: Reporter) -> Result<Self, Error> {
-        let loaded = Loaded { version: version(security), server: server_config(security)? };
+        let loaded = Loaded { files: read_files(security), server: server_config(security)? };
         Ok(Self { loaded: Mutex::new(loaded), reporter })
     }
 
     /// The acceptor for a new connection; `None` for plain text. While a renewal is half done,
     /// the previous certificate serves.
     pub(super) fn acceptor(&self, security: &AgentSecurity) -> Option<TlsAcceptor> {
-        let version = version(security);
+        let files = read_files(security);
         let mut loaded = lock(&self.loaded);
-        if loaded.version != version {
+        if loaded.files != files {
             match server_config(security) {
                 Ok(server) => {
-                    *loaded = Loaded { version, server };
+                    *loaded = Loaded { files, server };
                     self.reporter.clear();
                     tracing::info!("TLS settings reloaded");
                 }
@@ -53,12 +51,9 @@ impl Certificates {
     }
 }
 
-fn version(security: &AgentSecurity) -> Version {
+fn read_files(security: &AgentSecurity) -> Contents {
     let identity = security.tls.iter().flat_map(|tls| [&tls.cert_file, &tls.key_file]);
-    identity
-        .chain(&security.client_ca_file)
-        .map(|path| (path.as_path().into(), path.metadata().and_then(|file| file.modified()).ok()))
-        .collect()
+    Contents::read(identity.chain(&security.client_ca_file))
 }
 
 /// Reads the files that `security` names; `None` if it has no TLS.
