@@ -9,9 +9,9 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use warmroute_config::watch::{Contents, FileWatch};
 use warmroute_config::{Config, Skipped};
+use warmroute_problems::{Problems, Reporter};
 
 use crate::error::{Error, with_causes};
-use crate::problems::{Problems, Reporter};
 
 const POLL: Duration = Duration::from_millis(200);
 /// A failed load is tried again after this many polls: the missing piece may be a file that no

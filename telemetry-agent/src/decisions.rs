@@ -13,6 +13,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use warmroute_core::decision::DecisionRecord;
 use warmroute_core::fleet::Fleet;
+use warmroute_problems::Reporter;
 
 pub use self::entry::{Entry, Skipped, read_log};
 pub use self::explanation::Explanation;
@@ -29,8 +30,8 @@ pub(crate) struct Decisions {
 }
 
 impl Decisions {
-    pub(crate) fn open(file: Option<&Path>) -> io::Result<Self> {
-        let log = file.map(|path| Log::open(path, log::ROTATE_AT)).transpose()?;
+    pub(crate) fn open(file: Option<&Path>, reporter: Reporter) -> io::Result<Self> {
+        let log = file.map(|path| Log::open(path, log::ROTATE_AT, reporter)).transpose()?;
         let decisions = Self { recent: Mutex::default(), tally: Mutex::default(), log };
         decisions.label_by(&Fleet::default());
         Ok(decisions)
@@ -76,10 +77,5 @@ impl Decisions {
     /// How many records did not reach the file.
     pub(crate) fn unwritten(&self) -> u64 {
         self.log.as_ref().map_or(0, Log::lost)
-    }
-
-    /// Why the file cannot be written, while it cannot.
-    pub(crate) fn problem(&self) -> Option<String> {
-        self.log.as_ref()?.problem()
     }
 }

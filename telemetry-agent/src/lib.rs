@@ -6,7 +6,6 @@ pub mod decisions;
 mod discovery;
 mod error;
 mod hub;
-mod problems;
 mod replica;
 mod serve;
 mod start;

@@ -13,12 +13,12 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use warmroute_config::Config;
 use warmroute_core::fleet::Fleet;
 use warmroute_kube::{Cluster, Election};
+use warmroute_problems::Problems;
 
 use crate::decisions::Decisions;
 use crate::discovery::membership;
 use crate::error::Error;
 use crate::hub::Hub;
-use crate::problems::Problems;
 use crate::replica::kv_events::KvIndexing;
 use crate::serve::listener::{Bound, Certificates, Exposure, Listener, server_config};
 use crate::serve::{admin, picker, probe};
@@ -195,9 +195,10 @@ pub async fn start(options: Options) -> Result<Running, Error> {
         probe: probe_listener.as_ref().map(|bound| bound.address),
         picker: picker.as_ref().map(|bound| bound.address),
     };
-    let decisions = Decisions::open(options.decisions.as_deref()).map_err(|source| {
-        Error::Decisions { path: options.decisions.clone().unwrap_or_default(), source }
-    })?;
+    let decisions =
+        Decisions::open(options.decisions.as_deref(), problems.reporter()).map_err(|source| {
+            Error::Decisions { path: options.decisions.clone().unwrap_or_default(), source }
+        })?;
 
     config_watch::log_notes(&options.config, &Config::default());
     let (config_sender, config) = watch::channel(Arc::new(options.config));

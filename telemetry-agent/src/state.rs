@@ -13,12 +13,12 @@ use warmroute_core::Millis;
 use warmroute_core::change::Change;
 use warmroute_core::fleet::Fleet;
 use warmroute_core::router::Router;
+use warmroute_problems::{Problems, Reporter};
 
 use crate::decisions::Decisions;
 pub(crate) use crate::hub::GatewayInfo;
 use crate::hub::Hub;
 use crate::lock;
-use crate::problems::{Problems, Reporter};
 use crate::replica::Member;
 
 /// A leader that is still taking its first look holds a new stream this long.

@@ -9,21 +9,22 @@ use kube::{Api, Client};
 use serde::Deserialize;
 use tokio::sync::watch;
 use warmroute_config::{KubeDiscovery, KubeTarget};
+use warmroute_problems::Problems;
 
 use crate::endpoints::{self, Endpoint, Listing, PodPorts};
+use crate::faults::Activity;
 use crate::follow::Follower;
-use crate::trouble::{Faults, Trouble};
 
 pub(crate) async fn run(
     client: Client,
-    faults: Faults,
+    faults: Problems,
     target: KubeDiscovery,
     sender: watch::Sender<Option<Vec<Endpoint>>>,
 ) {
     let namespace = target.namespace.as_deref().unwrap_or(client.default_namespace()).to_owned();
     let scope = Scope { client, faults, namespace, target };
-    let trouble = Trouble::new(format!("find every replica of {}", scope.target), &scope.faults);
-    let mut out = Publisher { sender, trouble };
+    let activity = Activity::new(format!("find every replica of {}", scope.target), &scope.faults);
+    let mut out = Publisher { sender, activity };
     match &scope.target.target {
         KubeTarget::Service(name) => scope.follow_service(name, &mut out).await,
         KubeTarget::InferencePool(name) => scope.follow_pool(name, &mut out).await,
@@ -38,15 +39,15 @@ pub(crate) async fn run(
 
 struct Publisher {
     sender: watch::Sender<Option<Vec<Endpoint>>>,
-    trouble: Trouble,
+    activity: Activity,
 }
 
 impl Publisher {
     fn publish(&mut self, objects: &BTreeMap<String, Listing>, if_none: &str) {
         match objects.values().find_map(|listing| listing.as_ref().err()) {
-            Some(cause) => self.trouble.report(cause.clone()),
-            None if objects.is_empty() => self.trouble.report(if_none.to_owned()),
-            None => self.trouble.clear(),
+            Some(cause) => self.activity.failed(cause.clone()),
+            None if objects.is_empty() => self.activity.failed(if_none.to_owned()),
+            None => self.activity.succeeded(),
         }
         let endpoints = Some(endpoints::merge(objects.values().flatten().flatten()));
         if *self.sender.borrow() != endpoints {
@@ -75,7 +76,7 @@ struct PoolPort {
 
 struct Scope {
     client: Client,
-    faults: Faults,
+    faults: Problems,
     namespace: String,
     target: KubeDiscovery,
 }

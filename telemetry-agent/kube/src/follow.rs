@@ -10,8 +10,9 @@ use kube::runtime::watcher::{self, Event};
 use kube::{Api, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout};
+use warmroute_problems::Problems;
 
-use crate::trouble::{Faults, Trouble, explain};
+use crate::faults::{Activity, explain};
 
 /// How long the server keeps one watch open.
 pub(crate) const WATCH_SECONDS: u32 = 60;
@@ -31,7 +32,7 @@ pub(crate) struct Follower<K, T> {
     listing: BTreeMap<String, T>,
     retry: Duration,
     retry_at: Instant,
-    trouble: Trouble,
+    activity: Activity,
 }
 
 impl<K, T> Follower<K, T>
@@ -42,7 +43,7 @@ where
         api: Api<K>,
         filter: watcher::Config,
         what: &impl std::fmt::Display,
-        faults: &Faults,
+        faults: &Problems,
         reduce: impl Fn(&K) -> T + Send + 'static,
     ) -> Self {
         Self {
@@ -52,7 +53,7 @@ where
             listing: BTreeMap::new(),
             retry: FIRST_RETRY,
             retry_at: Instant::now(),
-            trouble: Trouble::new(format!("watch {what}"), faults),
+            activity: Activity::new(format!("watch {what}"), faults),
         }
     }
 
@@ -95,7 +96,7 @@ where
 
     fn recovered(&mut self) {
         self.retry = FIRST_RETRY;
-        self.trouble.clear();
+        self.activity.succeeded();
     }
 
     fn failed(&mut self, error: &watcher::Error) {
@@ -110,6 +111,6 @@ where
             }
             other => other.to_string(),
         };
-        self.trouble.report(format!("{cause}; keeping the last known replicas"));
+        self.activity.failed(format!("{cause}; keeping the last known replicas"));
     }
 }

@@ -15,8 +15,9 @@ use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
+use warmroute_problems::Problems;
 
-use crate::trouble::{Faults, Trouble, explain};
+use crate::faults::{Activity, explain};
 
 const LEASE_SECONDS: u16 = 15;
 /// How long a renewal lets the leader go on, counted from before it was sent.
@@ -36,7 +37,7 @@ pub struct Election {
 
 pub(crate) fn elect(
     client: Client,
-    faults: Faults,
+    faults: Problems,
     name: &str,
     stop: CancellationToken,
 ) -> Election {
@@ -68,7 +69,7 @@ struct Candidate {
 }
 
 impl Candidate {
-    async fn campaign(&mut self, leading: &watch::Sender<bool>, faults: &Faults) {
+    async fn campaign(&mut self, leading: &watch::Sender<bool>, faults: &Problems) {
         let name = self.name.clone();
         let announce = |now: bool| {
             if *leading.borrow() != now {
@@ -76,7 +77,7 @@ impl Candidate {
                 tracing::info!(lease = name, "{}", if now { "leading" } else { "standing by" });
             }
         };
-        let mut trouble = Trouble::new(format!("use the Lease {name}"), faults);
+        let activity = Activity::new(format!("use the Lease {name}"), faults);
         let mut lead_until = Instant::now();
         let mut pause = Duration::ZERO;
         loop {
@@ -96,7 +97,7 @@ impl Candidate {
             pause = POLL_EVERY;
             match result {
                 Ok(Ok(held)) => {
-                    trouble.clear();
+                    activity.succeeded();
                     if held {
                         (lead_until, pause) = (started + LEAD_FOR, RENEW_EVERY);
                     }
@@ -104,8 +105,8 @@ impl Candidate {
                 }
                 // Someone wrote first. The next read shows who holds it.
                 Ok(Err(kube::Error::Api(status))) if status.code == 409 => {}
-                Ok(Err(error)) => trouble.report(explain(&error)),
-                Err(_) => trouble.report("the Kubernetes API does not answer in time".into()),
+                Ok(Err(error)) => activity.failed(explain(&error)),
+                Err(_) => activity.failed("the Kubernetes API does not answer in time".into()),
             }
         }
     }

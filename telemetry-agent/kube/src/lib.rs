@@ -2,9 +2,9 @@
 
 mod discovery;
 mod endpoints;
+mod faults;
 mod follow;
 mod lease;
-mod trouble;
 
 use std::path::Path;
 use std::time::Duration;
@@ -13,6 +13,7 @@ use kube::config::{KubeConfigOptions, Kubeconfig};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use warmroute_config::KubeDiscovery;
+use warmroute_problems::Problems;
 
 pub use endpoints::Endpoint;
 pub use lease::Election;
@@ -30,7 +31,7 @@ pub struct Error(#[source] Cause);
 #[derive(Clone)]
 pub struct Cluster {
     client: kube::Client,
-    faults: trouble::Faults,
+    faults: Problems,
 }
 
 impl Cluster {
@@ -59,7 +60,7 @@ impl Cluster {
         config.connect_timeout = Some(Duration::from_secs(5));
         // The server ends each watch before this, so a longer silence is a dead connection.
         config.read_timeout = Some(Duration::from_secs(u64::from(follow::WATCH_SECONDS) + 15));
-        Ok(Self { client: config.try_into()?, faults: trouble::Faults::default() })
+        Ok(Self { client: config.try_into()?, faults: Problems::default() })
     }
 
     /// Follows the replicas that `target` lists, in address order, until `stop`.
@@ -79,7 +80,7 @@ impl Cluster {
 
     /// What is wrong with its watches and elections now. Logging these is left to the caller.
     pub fn faults(&self) -> watch::Receiver<Vec<String>> {
-        self.faults.subscribe()
+        self.faults.watch()
     }
 
     /// Competes for the Lease `name` in this client's own namespace, until `stop`.

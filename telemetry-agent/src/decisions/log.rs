@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::sync::oneshot;
+use warmroute_problems::Reporter;
 
 use super::{Entry, recent};
 use crate::lock;
@@ -22,8 +23,10 @@ const MAX_QUEUED_BYTES: usize = 16 << 20;
 const BATCH: usize = 256;
 const CLOSE_WAIT: Duration = Duration::from_secs(5);
 
-/// The queue, and the signal that its thread has ended.
-type WriterThread = (Sender<Arc<Entry>>, oneshot::Receiver<()>);
+struct WriterThread {
+    queue: Sender<Arc<Entry>>,
+    ended: oneshot::Receiver<()>,
+}
 
 pub(super) struct Log {
     /// Gone once the log is closed.
@@ -31,19 +34,18 @@ pub(super) struct Log {
     shared: Arc<Shared>,
 }
 
-#[derive(Default)]
 struct Shared {
     queued_bytes: AtomicUsize,
     lost: AtomicU64,
-    problem: Mutex<Option<String>>,
+    reporter: Reporter,
 }
 
 impl Log {
-    pub(super) fn open(path: &Path, rotate_at: u64) -> io::Result<Self> {
+    pub(super) fn open(path: &Path, rotate_at: u64, reporter: Reporter) -> io::Result<Self> {
         let first = open(path)?;
         let (queue, entries) = mpsc::channel();
         let (done, ended) = oneshot::channel();
-        let shared = Arc::<Shared>::default();
+        let shared = Arc::new(Shared { queued_bytes: 0.into(), lost: 0.into(), reporter });
         let writer = Writer { path: path.to_owned(), rotate_at, shared: Arc::clone(&shared) };
         // A pipe's reader would see an end between two batches if no handle stayed open.
         let pipe = (!first.metadata()?.is_file()).then_some(first);
@@ -52,22 +54,24 @@ impl Log {
             drop(pipe);
             let _ = done.send(());
         })?;
-        Ok(Self { writer: Mutex::new(Some((queue, ended))), shared })
+        Ok(Self { writer: Mutex::new(Some(WriterThread { queue, ended })), shared })
     }
 
     pub(super) fn append(&self, entry: Arc<Entry>) {
         let size = recent::size(&entry);
         let fits = self.shared.queued_bytes.fetch_add(size, Relaxed) < MAX_QUEUED_BYTES;
-        if !(fits
-            && lock(&self.writer).as_ref().is_some_and(|(queue, _)| queue.send(entry).is_ok()))
-        {
+        let queued = match &*lock(&self.writer) {
+            Some(writer) if fits => writer.queue.send(entry).is_ok(),
+            _ => false,
+        };
+        if !queued {
             self.shared.queued_bytes.fetch_sub(size, Relaxed);
             self.shared.lost.fetch_add(1, Relaxed);
         }
     }
 
     pub(super) async fn close(&self) {
-        let Some((queue, ended)) = lock(&self.writer).take() else { return };
+        let Some(WriterThread { queue, ended }) = lock(&self.writer).take() else { return };
         drop(queue);
         if tokio::time::timeout(CLOSE_WAIT, ended).await.is_err() {
             tracing::warn!("gave up waiting for the last decisions to be written");
@@ -76,10 +80,6 @@ impl Log {
 
     pub(super) fn lost(&self) -> u64 {
         self.shared.lost.load(Relaxed)
-    }
-
-    pub(super) fn problem(&self) -> Option<String> {
-        lock(&self.shared.problem).clone()
     }
 }
 
@@ -98,18 +98,22 @@ impl Writer {
     fn run(&self, entries: &Receiver<Arc<Entry>>) {
         while let Ok(first) = entries.recv() {
             let batch: Vec<_> = [first].into_iter().chain(entries.try_iter()).take(BATCH).collect();
-            let problem = self.write(&batch).err().map(|error| {
-                self.shared.lost.fetch_add(batch.len() as u64, Relaxed);
-                format!("cannot write decisions to {}: {error}", self.path.display())
-            });
+            match self.write(&batch) {
+                Ok(()) => {
+                    let was_failing = self.shared.reporter.clear();
+                    if was_failing {
+                        tracing::info!("writing decisions again");
+                    }
+                }
+                Err(error) => {
+                    self.shared.lost.fetch_add(batch.len() as u64, Relaxed);
+                    let fault =
+                        format!("cannot write decisions to {}: {error}", self.path.display());
+                    self.shared.reporter.add("write", &fault, || tracing::warn!("{fault}"));
+                }
+            }
             let size = batch.iter().map(|entry| recent::size(entry)).sum();
             self.shared.queued_bytes.fetch_sub(size, Relaxed);
-            let before = std::mem::replace(&mut *lock(&self.shared.problem), problem.clone());
-            match (before, problem) {
-                (None, Some(problem)) => tracing::warn!("{problem}"),
-                (Some(_), None) => tracing::info!("writing decisions again"),
-                _ => {}
-            }
         }
     }
 
@@ -157,12 +161,17 @@ fn ends_inside_a_line(file: &File) -> io::Result<bool> {
 #[cfg(test)]
 mod tests {
     use warmroute_core::decision::DecisionRecord;
+    use warmroute_problems::Problems;
 
     use super::*;
     use crate::decisions::read_log;
 
     async fn write(path: &Path, rotate_at: u64, id: &str) -> Log {
-        let log = Log::open(path, rotate_at).unwrap();
+        write_reporting(path, rotate_at, id, &Problems::default()).await
+    }
+
+    async fn write_reporting(path: &Path, rotate_at: u64, id: &str, problems: &Problems) -> Log {
+        let log = Log::open(path, rotate_at, problems.reporter()).unwrap();
         let record = DecisionRecord { request_id: id.to_owned(), ..DecisionRecord::default() };
         log.append(Arc::new(Entry::new("gateway", record)));
         log.close().await;
@@ -205,8 +214,9 @@ mod tests {
     #[cfg(target_os = "linux")]
     #[tokio::test]
     async fn a_full_disk_loses_records_and_says_so() {
-        let log = write(Path::new("/dev/full"), ROTATE_AT, "a").await;
+        let problems = Problems::default();
+        let log = write_reporting(Path::new("/dev/full"), ROTATE_AT, "a", &problems).await;
         assert_eq!(log.lost(), 1);
-        assert!(log.problem().unwrap().contains("No space left"));
+        assert!(problems.list()[0].contains("No space left"));
     }
 }

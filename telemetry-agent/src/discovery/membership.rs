@@ -10,12 +10,12 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
 use warmroute_config::{Backend, Config, Source};
+use warmroute_problems::Reporter;
 
 use super::{fleet, unlisted};
 use crate::discovery::fleet::Addresses;
 use crate::discovery::source::{Discovery, Found};
 use crate::hub;
-use crate::problems::Reporter;
 use crate::replica::Member;
 use crate::replica::kv_events::{self, KvIndexing};
 use crate::replica::scrape;
@@ -199,10 +199,10 @@ fn scrapes_alike(old: &Backend, new: &Backend) -> bool {
 mod tests {
     use tokio::net::TcpListener;
     use warmroute_config::KvEvents;
+    use warmroute_problems::Problems;
 
     use super::*;
     use crate::decisions::Decisions;
-    use crate::problems::Problems;
 
     #[test]
     fn a_shared_address_takes_its_events_from_the_first_ref_that_has_them() {
@@ -224,8 +224,9 @@ mod tests {
         let refs = [replica.local_addr().unwrap().to_string(), "silent.invalid:1".to_owned()];
         let config = Arc::new(warmroute_config::from_backends(&refs).unwrap());
         let (_edits, configs) = watch::channel(config.clone());
-        let (decisions, hub) = (Decisions::open(None).unwrap(), hub::Hub::new(false));
-        let state = Arc::new(State::new(configs, decisions, hub, Problems::default()));
+        let problems = Problems::default();
+        let decisions = Decisions::open(None, problems.reporter()).unwrap();
+        let state = Arc::new(State::new(configs, decisions, hub::Hub::new(false), problems));
         let silent = config.models[0].backends[1].source.clone();
         let mut membership = Membership {
             reporter: state.reporter(),

@@ -11,11 +11,11 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use warmroute_config::{KubeDiscovery, Source};
 use warmroute_kube::Cluster;
+use warmroute_problems::Reporter;
 
 use super::dns;
 use crate::error::with_causes;
 use crate::lock;
-use crate::problems::Reporter;
 use crate::state::State;
 
 /// A source that has never answered is tried this often, whatever the period.
@@ -184,8 +184,9 @@ async fn follow_kubernetes(target: KubeDiscovery, reporter: Reporter, latest: Ar
 
 #[cfg(test)]
 mod tests {
+    use warmroute_problems::Problems;
+
     use super::*;
-    use crate::problems::Problems;
 
     #[test]
     fn a_failed_lookup_keeps_the_last_addresses_and_is_a_problem_until_one_succeeds() {

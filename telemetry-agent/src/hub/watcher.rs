@@ -13,11 +13,11 @@ use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
 use tonic::{Request, Streaming};
 use warmroute_config::{AgentSecurity, ClientTls};
 use warmroute_core::fleet::Fleet;
+use warmroute_problems::Problems;
 use warmroute_wire::v1::{AgentMessage, GatewayMessage, Hello};
 
 use crate::error::{Error, with_causes};
 use crate::hub::MAX_MESSAGE_BYTES;
-use crate::problems::Problems;
 use crate::serve::listener::read_pem;
 use crate::service::agent_client::AgentClient;
 

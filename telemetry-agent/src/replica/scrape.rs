@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, sleep_until};
-use warmroute_engines::{Connection, Fault, Report, ScrapeError, Scraper};
+use warmroute_engines::{Connection, Report, ScrapeError, Scraper};
+use warmroute_problems::{Problems, Reporter};
 
 use crate::replica::Member;
 use crate::state::State;
@@ -17,7 +18,7 @@ const RECOVERY: Duration = Duration::from_secs(2);
 /// Runs until it is dropped.
 pub(crate) async fn run(member: Arc<Member>, state: Arc<State>) {
     sleep(FIRST_STAGGER.mul_f64(fastrand::f64())).await;
-    let mut log = FaultLog::default();
+    let mut log = ScrapeLog::new();
     loop {
         let timeout = state.config().scrape_timeout;
         let mut scraper = Scraper::new(&member.backend, member.addr, timeout);
@@ -43,31 +44,35 @@ fn next_due(last: Instant, period: Duration, now: Instant) -> Instant {
     now + period - Duration::from_nanos(into_beat as u64)
 }
 
-/// Logs each kind of fault once, until the replica has recovered.
-#[derive(Default)]
-struct FaultLog {
-    logged: Vec<Fault>,
-    last_failure: Option<Instant>,
+/// Logs what becomes of a replica's scrapes.
+struct ScrapeLog {
+    faults: Reporter,
+    last_failure: Instant,
 }
 
-impl FaultLog {
+impl ScrapeLog {
+    /// A replica's fault is shown beside it in `status`, so it stays off the agent's own list.
+    fn new() -> Self {
+        Self { faults: Problems::default().reporter(), last_failure: Instant::now() }
+    }
+
     fn note(&mut self, replica: &str, scrape: &Result<Report, ScrapeError>) {
         match scrape {
             Ok(report) => {
                 if report.restarted {
                     tracing::info!(replica, "replica restarted");
                 }
-                if self.last_failure.take_if(|at| at.elapsed() >= RECOVERY).is_some() {
-                    self.logged.clear();
-                    tracing::info!(replica, "replica recovered");
+                if self.last_failure.elapsed() >= RECOVERY {
+                    let was_failing = self.faults.clear();
+                    if was_failing {
+                        tracing::info!(replica, "replica recovered");
+                    }
                 }
             }
             Err(ScrapeError { fault, cause, fix, .. }) => {
-                self.last_failure = Some(Instant::now());
-                if !self.logged.contains(fault) {
-                    self.logged.push(*fault);
-                    tracing::warn!(replica, fix, "scrape failed: {cause}");
-                }
+                self.last_failure = Instant::now();
+                let log = || tracing::warn!(replica, fix, "scrape failed: {cause}");
+                self.faults.add(&format!("{fault:?}"), cause, log);
             }
         }
     }

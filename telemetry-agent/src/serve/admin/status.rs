@@ -154,7 +154,7 @@ impl Status {
             index_entries,
             pools: pools.collect(),
             gateways: gateways.collect(),
-            problems: state.problems().into_iter().chain(state.decisions.problem()).collect(),
+            problems: state.problems(),
         }
     }
 

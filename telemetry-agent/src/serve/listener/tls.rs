@@ -10,10 +10,10 @@ use rustls::{RootCertStore, ServerConfig};
 use tokio_rustls::TlsAcceptor;
 use warmroute_config::AgentSecurity;
 use warmroute_config::watch::Contents;
+use warmroute_problems::Reporter;
 
 use crate::error::Error;
 use crate::lock;
-use crate::problems::Reporter;
 
 /// The TLS settings in use.
 pub(crate) struct Certificates {
