@@ -6,7 +6,6 @@
 
 mod case;
 mod lag;
-mod process;
 mod report;
 mod routers;
 

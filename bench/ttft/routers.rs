@@ -9,15 +9,13 @@ use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Duration;
 
 use anyhow::Context;
-use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use warmroute_core::headers::FRESHNESS;
 use warmroute_envoy::plain;
 use warmroute_sim::drive::client;
 use warmroute_sim::replica::Replica;
 use warmroute_sim::workload::{Form, MODEL};
-
-use crate::process::Process;
+use warmroute_tests::harness::Process;
 
 const WORKERS: usize = 2;
 const SPRAYED_GATEWAYS: usize = 4;
@@ -88,8 +86,8 @@ impl Router {
                 }
                 let mut running = rival(&mut command, fleet).await?;
                 // Until it has polled every replica, it floods those that it has polled.
-                let polled = async |_: &Process| fleet.iter().all(|it| it.hits("/v1/loads") > 0);
-                running.processes[0].until(polled).await?;
+                let polled = async || fleet.iter().all(|it| it.hits("/v1/loads") > 0);
+                running.processes[0].until("it has polled every replica", polled).await;
                 running
             }
             Self::SglangRouter => {
@@ -111,35 +109,28 @@ async fn warmroute(
     let mut running = Running::default();
     for _ in 0..count {
         let mut command = Command::new(&programs.warmroute);
-        command.args(["up", "--listen", "127.0.0.1:0", "--drain-timeout", "0s"]);
+        command.args(["up", "--listen", "127.0.0.1:0"]);
         command.arg("--workers").arg(WORKERS.to_string());
         match running.processes.first() {
-            Some(first) => command.arg("--agent").arg(listener(first, "agent")?.to_string()),
+            Some(first) => command.arg("--agent").arg(first.addr("agent").to_string()),
             None => command
                 .args(["--admin", "127.0.0.1:0", "--backend"])
                 .args(fleet.iter().map(Replica::url)),
         };
-        let mut process = Process::spawn(&mut command, Signal::SIGTERM)?;
-        process.until(async |up| up.log().lines().any(|line| line == "ready")).await?;
-        let gateway = listener(&process, "listen")?;
+        let mut process = Process::start(&mut command).await;
+        let gateway = process.addr("listen");
         // This prompt is shorter than a block, so the replicas stay cold.
         let probe = json!({ "model": MODEL, "prompt": "ready?", "max_tokens": 1 });
         let url = format!("http://{gateway}{}", Form::Completion.path());
-        let fresh = async |_: &Process| {
+        let fresh = async || {
             let reply = client.post(&url).json(&probe).send().await;
             reply.is_ok_and(|reply| reply.headers().get(FRESHNESS).is_some_and(|it| it == "fresh"))
         };
-        process.until(fresh).await?;
+        process.until("its telemetry is fresh", fresh).await;
         running.gateways.push(gateway);
         running.processes.push(process);
     }
     Ok(running)
-}
-
-/// The address that `warmroute up` printed under `name`.
-fn listener(up: &Process, name: &str) -> anyhow::Result<SocketAddr> {
-    let address = |line: &str| line.strip_prefix(name)?.strip_prefix(": http://")?.parse().ok();
-    up.log().lines().find_map(address).with_context(|| format!("it printed no {name} address"))
 }
 
 async fn least_request(fleet: &[Replica]) -> anyhow::Result<Running> {
@@ -159,15 +150,15 @@ async fn rival(command: &mut Command, fleet: &[Replica]) -> anyhow::Result<Runni
         .args(["--prometheus-port", &free_address()?.port().to_string()])
         .args(["--worker-startup-check-interval", "1", "--log-level", "error", "--worker-urls"])
         .args(fleet.iter().map(Replica::url));
-    // They leave nothing behind, and a graceful stop lingers for seconds.
-    let mut process = Process::spawn(command, Signal::SIGKILL)?;
+    let mut process = Process::spawn(command);
     let client = client(PATIENCE)?;
     let healthy_workers = async || {
         let reply = client.get(format!("http://{gateway}/workers")).send().await.ok()?;
         let list: Value = reply.json().await.ok()?;
         Some(list["workers"].as_array()?.iter().filter(|it| it["is_healthy"] == true).count())
     };
-    process.until(async |_| healthy_workers().await == Some(fleet.len())).await?;
+    let knows_all = async || healthy_workers().await == Some(fleet.len());
+    process.until("every worker is healthy", knows_all).await;
     Ok(Running { gateways: vec![gateway], processes: vec![process], _envoy: None })
 }
 

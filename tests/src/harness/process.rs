@@ -106,6 +106,15 @@ impl Process {
         process
     }
 
+    /// Polls until `check` holds, and fails at once if it exits first.
+    pub async fn until(&mut self, what: &str, mut check: impl AsyncFnMut() -> bool) {
+        until(what, async || {
+            self.assert_running();
+            check().await
+        })
+        .await;
+    }
+
     /// The URL that it printed as `name: URL`.
     pub fn url(&self, name: &str) -> Option<String> {
         let stdout = self.stdout();
