@@ -255,3 +255,6 @@ fn read_pem(file: &Path) -> anyhow::Result<String> {
     anyhow::ensure!(text.contains("-----END "), "{} holds no whole PEM block", file.display());
     Ok(text)
 }
+
+#[cfg(test)]
+mod tests;
