@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use url::Host;
 
-use crate::model::Source;
+use crate::resolved::Source;
 use crate::suggest::quote;
 
 const FORM: &str = "expected [http[s]://]host[:port], such as `10.0.0.5:8000` or `[::1]:8000`";

@@ -8,7 +8,7 @@ use crate::error::Error;
 use crate::format::{self, Ref};
 use crate::hosted::{Dialect, why_hosted};
 use crate::load::Loader;
-use crate::model::{Backend, ClientTls, Dcgm, KvEvents, Source};
+use crate::resolved::{Backend, ClientTls, Dcgm, KvEvents, Source};
 use crate::value::{At, ShortOr, Text};
 
 /// Envoy refuses a cluster whose weights sum to more than 32 bits.

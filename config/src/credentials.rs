@@ -6,7 +6,7 @@ use crate::error::Error;
 use crate::expand::not_set;
 use crate::format;
 use crate::load::Loader;
-use crate::model::{ClientTls, Identity, Secret};
+use crate::resolved::{ClientTls, Identity, Secret};
 use crate::value::{At, Text};
 
 /// The three keys that can give a credential.
@@ -35,7 +35,7 @@ fn secret(value: &str, written: &Text) -> Result<Secret, Error> {
 impl Loader<'_> {
     fn variable(&self, written: &Text) -> Result<String, Error> {
         let name = written.required()?;
-        self.surroundings.variable(name).ok_or_else(|| written.error(not_set(name)))
+        self.environment.variable(name).ok_or_else(|| written.error(not_set(name)))
     }
 
     /// The text of the file that `written` names, which is watched from now on, even if it is absent.
@@ -45,7 +45,7 @@ impl Loader<'_> {
             self.sources.push(path.clone());
         }
         let unreadable = |error| written.error(format!("cannot read {}: {error}", path.display()));
-        let text = self.surroundings.text(&path).map_err(unreadable)?;
+        let text = self.environment.text(&path).map_err(unreadable)?;
         Ok((path, text))
     }
 
@@ -95,7 +95,7 @@ impl Loader<'_> {
             }
         }
         if let Some(name) = written.api_key_env.as_ref().filter(|name| !name.is_empty()) {
-            match self.surroundings.variable(name).filter(|value| !value.trim().is_empty()) {
+            match self.environment.variable(name).filter(|value| !value.trim().is_empty()) {
                 Some(value) => return secret(value.trim(), name).map(Some),
                 None => missing = Some((name, not_set(name))),
             }
@@ -115,7 +115,7 @@ impl Loader<'_> {
             return Err(written.error("expected the path of a PEM file, found its contents"));
         }
         let path = path(written)?;
-        if !self.surroundings.exists(&path) {
+        if !self.environment.exists(&path) {
             self.warnings.push(written.note(format!("{} does not exist", path.display())));
         }
         Ok(path)

@@ -12,11 +12,11 @@ use serde::de::{self, DeserializeOwned, DeserializeSeed, IntoDeserializer, Visit
 use serde::{Deserializer, forward_to_deserialize_any};
 use serde_json::json;
 
+use crate::environment::Environment;
 use crate::error::{Error, Place};
 use crate::expand::{Expanded, expand, not_set};
 use crate::keys::{self, Unknown};
 use crate::suggest::{choices, fold, quote};
-use crate::surroundings::Surroundings;
 use crate::yaml::{Node, Value};
 
 /// Other names for the values of enums, without case or punctuation.
@@ -32,12 +32,11 @@ const SYNONYMS: [(&str, &str); 5] = [
 pub(crate) fn decode<T: DeserializeOwned>(
     node: &Node,
     place: Place,
-    surroundings: &dyn Surroundings,
+    environment: &dyn Environment,
 ) -> Result<(T, Vec<String>), Error> {
     let warnings = RefCell::default();
     let unknown = Unknown::Ignore;
-    let decoder =
-        Decoder { node, place: place.clone(), unknown, surroundings, warnings: &warnings };
+    let decoder = Decoder { node, place: place.clone(), unknown, environment, warnings: &warnings };
     let value = T::deserialize(decoder).map_err(|fault| fault.at(&place))?;
     Ok((value, warnings.into_inner()))
 }
@@ -75,7 +74,7 @@ struct Decoder<'a> {
     node: &'a Node,
     place: Place,
     unknown: Unknown,
-    surroundings: &'a dyn Surroundings,
+    environment: &'a dyn Environment,
     warnings: &'a RefCell<Vec<String>>,
 }
 
@@ -97,7 +96,7 @@ impl<'a> Decoder<'a> {
 
     fn expanded(&self) -> Option<Expanded> {
         let Value::Text(text) = &self.node.value else { return None };
-        Some(expand(text, |name| self.surroundings.variable(name)))
+        Some(expand(text, |name| self.environment.variable(name)))
     }
 
     fn unset(&self) -> Option<Fault> {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::error::Error;
 use crate::format::Discovery;
-use crate::model::{KubeDiscovery, KubeTarget};
+use crate::resolved::{KubeDiscovery, KubeTarget};
 use crate::suggest::quote;
 use crate::value::{At, Word};
 

@@ -9,7 +9,7 @@ use warmroute_core::fleet::Role;
 use warmroute_core::request::Api;
 use warmroute_core::settings::FailOpen;
 
-use crate::model::EngineKind;
+use crate::resolved::EngineKind;
 use crate::value::{At, Foreign, Names, Period, ShortOr, Text, Word};
 
 /// The JSON Schema of a config file.

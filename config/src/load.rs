@@ -4,13 +4,13 @@ use std::path::{Path, PathBuf};
 
 use crate::address::Address;
 use crate::decode::decode;
+use crate::environment::{Environment, Process};
 use crate::error::{Error, Place};
 use crate::format::{File, ModelCard};
 use crate::hosted::Dialect;
-use crate::model::{Backend, ClientTls, Config, Model};
 use crate::models::{Written, add_backend};
+use crate::resolved::{Backend, ClientTls, Config, Model};
 use crate::suggest::quote;
-use crate::surroundings::{Process, Surroundings};
 use crate::{document, overlay};
 
 /// Reads a config that can serve: it has at least one usable backend.
@@ -52,7 +52,7 @@ pub(crate) enum Needs {
 
 /// What one load gathers as it goes.
 pub(crate) struct Loader<'a> {
-    pub(crate) surroundings: &'a dyn Surroundings,
+    pub(crate) environment: &'a dyn Environment,
     pub(crate) sources: Vec<PathBuf>,
     pub(crate) warnings: Vec<String>,
     /// What is wrong with the first ref that was skipped as broken.
@@ -60,13 +60,13 @@ pub(crate) struct Loader<'a> {
 }
 
 impl<'a> Loader<'a> {
-    pub(crate) fn new(surroundings: &'a dyn Surroundings) -> Self {
-        Self { surroundings, sources: Vec::new(), warnings: Vec::new(), first_broken: None }
+    pub(crate) fn new(environment: &'a dyn Environment) -> Self {
+        Self { environment, sources: Vec::new(), warnings: Vec::new(), first_broken: None }
     }
 
     pub(crate) fn load(mut self, path: &Path, needs: Needs) -> Result<Config, Error> {
         let unreadable = |error| Place::whole(path).error(format!("cannot be read: {error}"));
-        let text = self.surroundings.text(path).map_err(unreadable)?;
+        let text = self.environment.text(path).map_err(unreadable)?;
         self.sources.push(path.to_owned());
         let (mut file, top) = self.file(&text, path)?;
         let providers = file.providers.as_ref().map_or(top, |providers| providers.place.clone());
@@ -109,7 +109,7 @@ impl<'a> Loader<'a> {
 
     fn file(&mut self, text: &str, path: &Path) -> Result<(File, Place), Error> {
         let (node, place) = document::find(text, path)?;
-        let (file, warnings) = decode(&node, place.clone(), self.surroundings)?;
+        let (file, warnings) = decode(&node, place.clone(), self.environment)?;
         self.warnings.extend(warnings);
         Ok((file, place))
     }

@@ -9,8 +9,8 @@ use crate::error::Error;
 use crate::format::{self, ModelCard, Ref};
 use crate::hosted::Dialect;
 use crate::load::Loader;
-use crate::model::{Backend, Model, Skipped, Source};
 use crate::overlay::{ref_name, ref_names};
+use crate::resolved::{Backend, Model, Skipped, Source};
 use crate::suggest::quote;
 use crate::value::{ShortOr, Text};
 
@@ -81,7 +81,7 @@ impl Loader<'_> {
     /// A local folder as an absolute path, or else a Hugging Face name as written.
     fn tokenizer(&self, written: &Text) -> Result<String, Error> {
         let path = credentials::path(written)?;
-        let local = written.starts_with(['.', '/']) || self.surroundings.exists(&path);
+        let local = written.starts_with(['.', '/']) || self.environment.exists(&path);
         Ok(if local { path.to_string_lossy().into_owned() } else { written.value.clone() })
     }
 

@@ -9,7 +9,7 @@ use crate::credentials::{self, Sources};
 use crate::error::Error;
 use crate::format::{self, ServerTls, Warmroute};
 use crate::load::Loader;
-use crate::model::{AgentSecurity, Config, Gateway, Identity, Model};
+use crate::resolved::{AgentSecurity, Config, Gateway, Identity, Model};
 use crate::suggest::{choices, quote};
 use crate::value::{At, Period, Text};
 

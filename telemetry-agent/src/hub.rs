@@ -49,21 +49,21 @@ struct Link {
 }
 
 /// Every routing target's signals, with ages as of `taken`.
-struct Snapshot {
+struct SignalsSnapshot {
     signals: Vec<Signals>,
     taken: Instant,
 }
 
 pub(crate) struct Hub {
     links: Mutex<Vec<Arc<Link>>>,
-    snapshot: watch::Sender<Arc<Snapshot>>,
+    snapshot: watch::Sender<Arc<SignalsSnapshot>>,
     /// Whether the picker or the probe reads the merged view.
     has_local_reader: bool,
 }
 
 impl Hub {
     pub(crate) fn new(has_local_reader: bool) -> Self {
-        let snapshot = Snapshot { signals: Vec::new(), taken: Instant::now() };
+        let snapshot = SignalsSnapshot { signals: Vec::new(), taken: Instant::now() };
         Self {
             links: Mutex::default(),
             snapshot: watch::Sender::new(snapshot.into()),
@@ -123,11 +123,11 @@ impl Hub {
 /// Gives the latest signals to the agent's router and to every gateway.
 pub(crate) fn publish_signals(state: &State) {
     let mut signals = Vec::new();
-    for member in state.members() {
-        member.add_signals(&mut signals);
+    for replica in state.replicas() {
+        replica.add_signals(&mut signals);
     }
     state.router().observe(&signals, state.now());
-    state.hub.snapshot.send_replace(Arc::new(Snapshot { signals, taken: Instant::now() }));
+    state.hub.snapshot.send_replace(Arc::new(SignalsSnapshot { signals, taken: Instant::now() }));
 }
 
 /// Publishes signals each scrape period, and sooner when one of them cannot wait.

@@ -20,13 +20,13 @@ use self::profile::Profile;
 use crate::state::State;
 use crate::{lock, millis, unix_ms};
 
-pub(crate) struct Member {
+pub(crate) struct WatchedReplica {
     pub(crate) addr: SocketAddr,
     /// `addr` as the fleet spells it.
     pub(crate) endpoint: String,
     /// The settings that it is scraped with. For its ref's name and weight, see the fleet.
     pub(crate) backend: Backend,
-    seen: Mutex<Seen>,
+    history: Mutex<ScrapeHistory>,
     connection: Mutex<Option<Connection>>,
     /// It lives as long as the task that follows the events.
     kv_index: Mutex<Weak<KvIndex>>,
@@ -38,7 +38,7 @@ pub(crate) struct Member {
 
 /// A replica's latest telemetry.
 #[derive(Clone)]
-pub(crate) struct Telemetry {
+pub(crate) struct LatestScrape {
     /// The last good scrape.
     pub(crate) report: Option<Arc<Report>>,
     /// Why the latest scrape failed, if it did.
@@ -51,7 +51,7 @@ pub(crate) struct Telemetry {
 }
 
 #[derive(Clone, Default)]
-struct Seen {
+struct ScrapeHistory {
     last_good: Option<GoodScrape>,
     error: Option<Arc<ScrapeError>>,
     profile: Arc<Profile>,
@@ -78,7 +78,7 @@ enum Start {
     At(Instant),
 }
 
-impl Seen {
+impl ScrapeHistory {
     fn health(&self) -> Health {
         let reported = self.last_good.as_ref().map(|good| good.report.observation.health);
         self.error.as_ref().map(|error| error.health).or(reported).unwrap_or_default()
@@ -119,14 +119,14 @@ impl Seen {
     }
 }
 
-impl Member {
+impl WatchedReplica {
     pub(crate) fn new(addr: SocketAddr, backend: &Backend, state: &State) -> Self {
         let start = if state.is_ready() { Start::Awaited } else { Start::Earlier };
         Self {
             addr,
             endpoint: addr.to_string(),
             backend: backend.clone(),
-            seen: Mutex::new(Seen { start, ..Seen::default() }),
+            history: Mutex::new(ScrapeHistory { start, ..ScrapeHistory::default() }),
             connection: Mutex::default(),
             kv_index: Mutex::default(),
             scraped: Notify::new(),
@@ -137,17 +137,20 @@ impl Member {
 
     /// The same replica, to be scraped with other settings.
     pub(crate) fn with_backend(&self, backend: &Backend, state: &State) -> Self {
-        Self { seen: Mutex::new(lock(&self.seen).clone()), ..Self::new(self.addr, backend, state) }
+        Self {
+            history: Mutex::new(lock(&self.history).clone()),
+            ..Self::new(self.addr, backend, state)
+        }
     }
 
-    pub(crate) fn telemetry(&self) -> Telemetry {
-        let seen = lock(&self.seen);
-        Telemetry {
-            report: seen.last_good.as_ref().map(|good| good.report.clone()),
-            error: seen.error.clone(),
-            age: seen.last_good.as_ref().map(|good| good.at.elapsed()),
-            health: seen.health(),
-            epoch: seen.epoch,
+    pub(crate) fn telemetry(&self) -> LatestScrape {
+        let history = lock(&self.history);
+        LatestScrape {
+            report: history.last_good.as_ref().map(|good| good.report.clone()),
+            error: history.error.clone(),
+            age: history.last_good.as_ref().map(|good| good.at.elapsed()),
+            health: history.health(),
+            epoch: history.epoch,
         }
     }
 
@@ -167,17 +170,17 @@ impl Member {
 
     /// Tells every gateway, at once, to forget what it placed on one rank or on all.
     pub(crate) fn cache_cleared(&self, rank: Option<u32>) {
-        lock(&self.seen).begin_epoch(rank);
+        lock(&self.history).begin_epoch(rank);
         self.signals_changed.notify_one();
     }
 
     pub(crate) fn profile(&self) -> Arc<Profile> {
-        lock(&self.seen).profile.clone()
+        lock(&self.history).profile.clone()
     }
 
     /// Whether any scrape has ended, well or badly.
     pub(crate) fn was_scraped(&self) -> bool {
-        lock(&self.seen).was_scraped()
+        lock(&self.history).was_scraped()
     }
 
     pub(crate) fn set_connection(&self, connection: Option<Connection>) {
@@ -185,29 +188,29 @@ impl Member {
     }
 
     pub(crate) fn record(&self, scrape: Result<Report, ScrapeError>) {
-        let mut seen = lock(&self.seen);
-        let (first, profile) = (!seen.was_scraped(), seen.profile.clone());
-        let before = (seen.health(), seen.epoch);
-        let last_good_scrape = seen.last_good.as_ref().map(|good| good.at);
+        let mut history = lock(&self.history);
+        let (first, profile) = (!history.was_scraped(), history.profile.clone());
+        let before = (history.health(), history.epoch);
+        let last_good_scrape = history.last_good.as_ref().map(|good| good.at);
         let restarted = scrape.as_ref().is_ok_and(|report| report.restarted);
         match scrape {
-            Ok(report) => seen.accept(report),
-            Err(error) => seen.error = Some(Arc::new(error)),
+            Ok(report) => history.accept(report),
+            Err(error) => history.error = Some(Arc::new(error)),
         }
-        match (seen.start, seen.health()) {
-            (Start::Earlier, Health::Unhealthy) if first => seen.start = Start::Awaited,
-            (Start::Awaited, health) if health != Health::Unhealthy && seen.error.is_none() => {
-                seen.start = Start::At(Instant::now())
+        match (history.start, history.health()) {
+            (Start::Earlier, Health::Unhealthy) if first => history.start = Start::Awaited,
+            (Start::Awaited, health) if health != Health::Unhealthy && history.error.is_none() => {
+                history.start = Start::At(Instant::now())
             }
             _ => {}
         }
-        if first || !Arc::ptr_eq(&profile, &seen.profile) {
+        if first || !Arc::ptr_eq(&profile, &history.profile) {
             self.fleet_changed.notify_one();
         }
-        if before != (seen.health(), seen.epoch) {
+        if before != (history.health(), history.epoch) {
             self.signals_changed.notify_one();
         }
-        drop(seen);
+        drop(history);
         if restarted && let (Some(index), Some(last_seen)) = (self.kv_index(), last_good_scrape) {
             index.note_restart(last_seen.into());
         }
@@ -216,18 +219,24 @@ impl Member {
 
     /// Adds the signals of each of its routing targets.
     pub(crate) fn add_signals(&self, out: &mut Vec<Signals>) {
-        let seen = lock(&self.seen);
-        out.extend(seen.profile.targets().map(|rank| Signals {
-            replica: ReplicaId::of(&self.endpoint, rank),
-            health: seen.health(),
-            epoch: seen.epoch_of(rank),
-            uptime_ms: match seen.start {
-                Start::Earlier => None,
-                Start::Awaited => Some(0),
-                Start::At(start) => Some(millis(start.elapsed())),
-            },
-            age_ms: seen.last_good.as_ref().map(|good| millis(good.at.elapsed())),
-            ..seen.last_good.as_ref().map(|good| measured(&good.report, rank)).unwrap_or_default()
+        let history = lock(&self.history);
+        out.extend(history.profile.targets().map(|rank| {
+            Signals {
+                replica: ReplicaId::of(&self.endpoint, rank),
+                health: history.health(),
+                epoch: history.epoch_of(rank),
+                uptime_ms: match history.start {
+                    Start::Earlier => None,
+                    Start::Awaited => Some(0),
+                    Start::At(start) => Some(millis(start.elapsed())),
+                },
+                age_ms: history.last_good.as_ref().map(|good| millis(good.at.elapsed())),
+                ..history
+                    .last_good
+                    .as_ref()
+                    .map(|good| measured(&good.report, rank))
+                    .unwrap_or_default()
+            }
         }));
     }
 }

@@ -163,7 +163,7 @@ impl Running {
     pub async fn shutdown(mut self) {
         self.stopping.cancel();
         self.tasks.shutdown().await;
-        self.state.set_standing(false, false);
+        self.state.set_leader(false);
         drop(self.candidacy);
         if let Some(election) = self.election {
             let _ = timeout(RESIGN_WAIT, election.released).await;

@@ -19,13 +19,13 @@ use crate::decisions::Decisions;
 pub(crate) use crate::hub::GatewayInfo;
 use crate::hub::Hub;
 use crate::lock;
-use crate::replica::Member;
+use crate::replica::WatchedReplica;
 
 /// A leader that is still taking its first look holds a new stream this long.
 const READY_WAIT: Duration = Duration::from_secs(2);
 
 /// Every replica, by its canonical `ip:port`.
-pub(crate) type Members = BTreeMap<String, Arc<Member>>;
+pub(crate) type Replicas = BTreeMap<String, Arc<WatchedReplica>>;
 
 pub(crate) struct State {
     pub(crate) decisions: Decisions,
@@ -39,7 +39,7 @@ pub(crate) struct State {
     config: watch::Receiver<Arc<Config>>,
     fleet: watch::Sender<Arc<Fleet>>,
     fleet_with_gaps: watch::Sender<Arc<Fleet>>,
-    members: Mutex<Arc<Members>>,
+    replicas: Mutex<Arc<Replicas>>,
     leader: AtomicBool,
     ready: watch::Sender<bool>,
     problems: Problems,
@@ -62,7 +62,7 @@ impl State {
             config,
             fleet: watch::Sender::default(),
             fleet_with_gaps: watch::Sender::default(),
-            members: Mutex::default(),
+            replicas: Mutex::default(),
             leader: AtomicBool::new(false),
             ready: watch::Sender::new(false),
             problems,
@@ -109,13 +109,13 @@ impl State {
         self.fleet_with_gaps.subscribe()
     }
 
-    pub(crate) fn members(&self) -> Vec<Arc<Member>> {
-        let members = lock(&self.members).clone();
-        members.values().cloned().collect()
+    pub(crate) fn replicas(&self) -> Vec<Arc<WatchedReplica>> {
+        let replicas = lock(&self.replicas).clone();
+        replicas.values().cloned().collect()
     }
 
-    pub(crate) fn member(&self, endpoint: &str) -> Option<Arc<Member>> {
-        lock(&self.members).get(endpoint).cloned()
+    pub(crate) fn replica(&self, endpoint: &str) -> Option<Arc<WatchedReplica>> {
+        lock(&self.replicas).get(endpoint).cloned()
     }
 
     pub(crate) fn gateways(&self) -> Vec<GatewayInfo> {
@@ -156,8 +156,8 @@ impl State {
         self.problems.reporter()
     }
 
-    pub(crate) fn set_membership(&self, members: Members, fleet: Fleet, with_gaps: Fleet) {
-        *lock(&self.members) = Arc::new(members);
+    pub(crate) fn set_membership(&self, replicas: Replicas, fleet: Fleet, with_gaps: Fleet) {
+        *lock(&self.replicas) = Arc::new(replicas);
         if **self.fleet_with_gaps.borrow() != with_gaps {
             self.fleet_with_gaps.send_replace(Arc::new(with_gaps));
         }
@@ -169,8 +169,15 @@ impl State {
         }
     }
 
-    pub(crate) fn set_standing(&self, leader: bool, ready: bool) {
+    /// An agent that loses the lead has to take a first look again before it is ready.
+    pub(crate) fn set_leader(&self, leader: bool) {
         self.leader.store(leader, Ordering::Relaxed);
-        self.ready.send_if_modified(|was| std::mem::replace(was, ready) != ready);
+        if !leader && self.is_ready() {
+            self.ready.send_replace(false);
+        }
+    }
+
+    pub(crate) fn set_ready(&self) {
+        self.ready.send_replace(true);
     }
 }

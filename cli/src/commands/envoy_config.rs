@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use warmroute_controller::{AgentAddress, Setup};
+use warmroute_controller::{HostPort, Setup};
 
 use crate::flags::{DEFAULT_ENVOY_ADMIN, DEFAULT_LISTEN, filter_source};
 
@@ -20,8 +20,8 @@ pub(crate) struct Args {
     listen: SocketAddr,
     /// The host:port of a `warmroute agent` (repeatable, tried in order)
     #[arg(long, value_name = "ADDR", num_args = 1..)]
-    #[arg(default_values_t = [AgentAddress::from(warmroute_agent::DEFAULT_LISTEN)])]
-    agent: Vec<AgentAddress>,
+    #[arg(default_values_t = [HostPort::from(warmroute_agent::DEFAULT_LISTEN)])]
+    agent: Vec<HostPort>,
     /// Write this module, not the built-in filter
     #[arg(long, value_name = "FILE.wasm")]
     filter: Option<PathBuf>,

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use warmroute_config::Config;
-use warmroute_controller::{AgentAddress, Options, Stack};
+use warmroute_controller::{HostPort, Options, Stack};
 
 use crate::announce;
 use crate::flags::{AgentFlags, DEFAULT_ENVOY_ADMIN, DEFAULT_LISTEN, filter_source};
@@ -24,7 +24,7 @@ pub(crate) struct Args {
     /// Join the agent at this host:port and start none (repeatable, tried in order)
     #[arg(long, value_name = "ADDR", group = "replicas", num_args = 1..)]
     #[arg(conflicts_with_all = ["admin", "probe", "picker", "decisions"])]
-    agent: Vec<AgentAddress>,
+    agent: Vec<HostPort>,
     /// Where clients connect
     #[arg(long, value_name = "ADDR", default_value = DEFAULT_LISTEN)]
     listen: SocketAddr,

@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::Value;
 
 use super::*;
-use crate::surroundings::Process;
+use crate::environment::Process;
 
 fn root() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..").canonicalize().unwrap()
@@ -31,7 +31,7 @@ fn yaml_blocks(page: &str) -> Vec<String> {
 /// A reader's machine, on which the secrets that a config names exist.
 struct Reader(Memory);
 
-impl Surroundings for Reader {
+impl Environment for Reader {
     fn variable(&self, name: &str) -> Option<String> {
         (name.contains("KEY") || name.contains("TOKEN")).then(|| "placeholder".into())
     }

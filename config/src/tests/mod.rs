@@ -10,8 +10,8 @@ use std::collections::HashMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use crate::environment::Environment;
 use crate::load::{Loader, Needs};
-use crate::surroundings::Surroundings;
 use crate::{Backend, Config, Error};
 
 const MAIN: &str = "/etc/w/main.yaml";
@@ -38,7 +38,7 @@ impl Memory {
     }
 }
 
-impl Surroundings for Memory {
+impl Environment for Memory {
     fn variable(&self, name: &str) -> Option<String> {
         self.variables.get(name).cloned()
     }

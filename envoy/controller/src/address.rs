@@ -3,14 +3,14 @@
 use std::net::SocketAddr;
 use std::str::FromStr;
 
-/// An agent's `host:port`.
+/// A host's name or IP address, and a port.
 #[derive(Clone)]
-pub struct AgentAddress {
+pub struct HostPort {
     pub(crate) host: String,
     pub(crate) port: u16,
 }
 
-impl FromStr for AgentAddress {
+impl FromStr for HostPort {
     type Err = String;
 
     /// Also takes the URL that `warmroute agent` prints.
@@ -26,18 +26,15 @@ impl FromStr for AgentAddress {
     }
 }
 
-impl From<SocketAddr> for AgentAddress {
+impl From<SocketAddr> for HostPort {
     fn from(address: SocketAddr) -> Self {
         Self { host: address.ip().to_string(), port: address.port() }
     }
 }
 
-impl std::fmt::Display for AgentAddress {
+impl std::fmt::Display for HostPort {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&authority(&self.host, self.port))
+        let Self { host, port } = self;
+        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
     }
-}
-
-pub(crate) fn authority(host: &str, port: u16) -> String {
-    if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
 }

@@ -11,7 +11,7 @@ use warmroute_agent::{fill_gaps, resolve_fleet};
 use warmroute_config::{AgentSecurity, Config};
 use warmroute_core::fleet::Fleet;
 
-use crate::AgentAddress;
+use crate::HostPort;
 
 /// An agent that is up answers well within this, and the first request then finds its replicas.
 const FIRST_ANSWER: Duration = Duration::from_secs(1);
@@ -25,13 +25,13 @@ pub(crate) struct Feeds {
 /// Follows `agents`. Until one has answered, the fleet is what the config lists; after that it is
 /// the last one that they sent.
 pub(crate) async fn join(
-    agents: &[AgentAddress],
+    agents: &[HostPort],
     config: Config,
     file: Option<PathBuf>,
     stop: CancellationToken,
 ) -> anyhow::Result<Feeds> {
     let addresses = agents.iter().map(ToString::to_string).collect();
-    let mut remote = Remote::connect(addresses, &config.agent)?;
+    let mut remote = AgentFeed::connect(addresses, &config.agent)?;
     let _ = timeout(FIRST_ANSWER, remote.fleet.changed()).await;
     let (sender, fleet) = watch::channel(remote.fleet_or_listed(&config).await);
     let config = match file {
@@ -49,14 +49,16 @@ pub(crate) async fn join(
             }
             let config = local.borrow().clone();
             let next = remote.fleet_or_listed(&config).await;
-            sender.send_if_modified(|fleet| std::mem::replace(fleet, next) != *fleet);
+            if *sender.borrow() != next {
+                sender.send_replace(next);
+            }
             remote.use_credentials(&config.agent);
         }
     }));
     Ok(Feeds { config, fleet })
 }
 
-struct Remote {
+struct AgentFeed {
     addresses: Vec<String>,
     security: AgentSecurity,
     fleet: watch::Receiver<Option<Arc<Fleet>>>,
@@ -66,7 +68,7 @@ struct Remote {
     _connection: DropGuard,
 }
 
-impl Remote {
+impl AgentFeed {
     fn connect(addresses: Vec<String>, security: &AgentSecurity) -> anyhow::Result<Self> {
         let stop = CancellationToken::new();
         Ok(Self {

@@ -4,14 +4,14 @@
 //! [`export`] writes the same config once, for an Envoy that someone else runs.
 
 mod address;
+mod controller;
 mod export;
 mod feeds;
-mod follow;
 mod plan;
 mod setup;
 mod stack;
 
-pub use address::AgentAddress;
+pub use address::HostPort;
 pub use export::export;
 pub use setup::{FilterSource, Setup};
 pub use stack::{Options, Stack};

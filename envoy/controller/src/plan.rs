@@ -11,24 +11,24 @@ use warmroute_core::headers;
 use warmroute_core::scan::classify;
 use warmroute_envoy::{self as envoy, INFERENCE_PATHS, Module, Spec};
 
-use crate::address::{AgentAddress, authority};
+use crate::address::HostPort;
 use crate::setup::Setup;
 
 /// A config with its certificates read, so that following membership needs no more I/O.
 pub(crate) struct Plan {
     base: Spec,
     /// By pool id.
-    backends: HashMap<String, Vec<Access>>,
+    backends: HashMap<String, Vec<RefAccess>>,
     /// The pools with a broken ref, whose replicas may need credentials that were not loaded.
     broken: HashSet<String>,
 }
 
 /// How to reach one backend's replicas.
 #[derive(Clone)]
-struct Access {
+struct RefAccess {
     name: String,
     /// The configured host and port; `None` when replicas are discovered.
-    host: Option<(String, u16)>,
+    host: Option<HostPort>,
     /// Set when that host is an IP address.
     address: Option<SocketAddr>,
     token: Option<String>,
@@ -39,7 +39,8 @@ impl Plan {
     pub(crate) fn new(setup: &Setup, config: &Config, module: Module) -> anyhow::Result<Self> {
         let mut backends = HashMap::new();
         for model in &config.models {
-            let access = model.backends.iter().map(Access::new).collect::<anyhow::Result<_>>()?;
+            let access =
+                model.backends.iter().map(RefAccess::new).collect::<anyhow::Result<_>>()?;
             backends.insert(pool_id(&model.name), access);
         }
         let broken = config.models.iter().filter(|model| model.skipped.iter().any(|it| it.broken));
@@ -70,13 +71,13 @@ impl Plan {
 
     /// An address outranks a ref's name: unnamed refs are numbered, so an edit shifts their names,
     /// and the fleet may come from another version of the config.
-    fn access(&self, pool: &Pool, replica: &Replica) -> Option<&Access> {
+    fn access(&self, pool: &Pool, replica: &Replica) -> Option<&RefAccess> {
         let address: SocketAddr = replica.endpoint.parse().ok()?;
         let backends = self.backends.get(&pool.id)?;
-        let by_name = |access: &&Access| {
+        let by_name = |access: &&RefAccess| {
             access.address.is_none()
                 && access.name == replica.backend_ref
-                && access.host.as_ref().is_none_or(|(_, port)| *port == address.port())
+                && access.host.as_ref().is_none_or(|host| host.port == address.port())
         };
         let by_address = backends.iter().find(|access| access.address == Some(address));
         by_address.or_else(|| backends.iter().find(by_name))
@@ -124,13 +125,13 @@ impl Plan {
     }
 }
 
-impl Access {
+impl RefAccess {
     fn new(backend: &Backend) -> anyhow::Result<Self> {
         let host = match &backend.source {
-            Source::Host { host, port } => Some((host.clone(), *port)),
+            Source::Host { host, port } => Some(HostPort { host: host.clone(), port: *port }),
             Source::Kubernetes(_) => None,
         };
-        let literal = |(host, port): &(String, u16)| {
+        let literal = |HostPort { host, port }: &HostPort| {
             Some(SocketAddr::new(host.parse::<IpAddr>().ok()?.to_canonical(), *port))
         };
         Ok(Self {
@@ -150,16 +151,16 @@ fn takes_a_name(pool: &Pool, replica: &Replica) -> bool {
     pool.catch_all || served.is_empty() || served.iter().any(is_pools)
 }
 
-fn endpoint(address: SocketAddr, access: Option<&Access>) -> envoy::Endpoint {
+fn endpoint(address: SocketAddr, access: Option<&RefAccess>) -> envoy::Endpoint {
     let configured = access.and_then(|access| access.host.clone());
-    let (host, port) = configured.unwrap_or_else(|| (address.ip().to_string(), address.port()));
+    let named_as = configured.unwrap_or_else(|| address.into());
     envoy::Endpoint {
         address,
-        authority: authority(&host, port),
+        authority: named_as.to_string(),
         weight: 0,
         unserved_paths: Vec::new(),
         token: access.and_then(|access| access.token.clone()),
-        tls: access.and_then(|access| access.tls.clone()).map(|tls| named(tls, &host)),
+        tls: access.and_then(|access| access.tls.clone()).map(|tls| named(tls, &named_as.host)),
     }
 }
 
@@ -168,7 +169,7 @@ fn base_spec(setup: &Setup, config: &Config, module: Module) -> anyhow::Result<S
     let mut stripped = headers::STRIPPED.to_vec();
     let mut semantic_router = None;
     if let Some(address) = &gateway.semantic_router {
-        let AgentAddress { host, port } = address.parse().map_err(anyhow::Error::msg)?;
+        let HostPort { host, port } = address.parse().map_err(anyhow::Error::msg)?;
         semantic_router = Some(envoy::Service { host, port, tls: None });
         // The router behind this listener is the only one that may choose the model.
         stripped.push(headers::SELECTED_MODEL);
@@ -201,7 +202,7 @@ fn base_spec(setup: &Setup, config: &Config, module: Module) -> anyhow::Result<S
 }
 
 fn agent_service(
-    address: &AgentAddress,
+    address: &HostPort,
     is_own: bool,
     config: &Config,
 ) -> anyhow::Result<envoy::Service> {

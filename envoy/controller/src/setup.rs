@@ -8,7 +8,7 @@ use warmroute_config::{Config, Source};
 use warmroute_core::fleet::Role;
 use warmroute_envoy::Module;
 
-use crate::AgentAddress;
+use crate::HostPort;
 
 /// A gateway's name and addresses.
 pub struct Setup {
@@ -19,7 +19,7 @@ pub struct Setup {
     /// Envoy's admin listener.
     pub envoy_admin: SocketAddr,
     /// The agents, in the order that they are tried.
-    pub agents: Vec<AgentAddress>,
+    pub agents: Vec<HostPort>,
     /// Whether the agent runs in this process.
     pub owns_agent: bool,
 }

@@ -11,9 +11,9 @@ use warmroute_agent::Running;
 use warmroute_config::Config;
 use warmroute_envoy::Gateway;
 
-use crate::AgentAddress;
+use crate::HostPort;
+use crate::controller::Controller;
 use crate::feeds::{self, Feeds};
-use crate::follow::Follower;
 use crate::setup::{FilterSource, Setup};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(60);
@@ -24,7 +24,7 @@ pub struct Options {
     /// The config, and how to run the agent if there are no `remote_agents`.
     pub agent: warmroute_agent::Options,
     /// The agents to join, in the order that they are tried.
-    pub remote_agents: Vec<AgentAddress>,
+    pub remote_agents: Vec<HostPort>,
     /// Where clients connect.
     pub listen: SocketAddr,
     /// Envoy's admin listener.
@@ -56,7 +56,7 @@ pub struct Stack {
     envoy_admin: SocketAddr,
     agent: Option<Running>,
     following: DropGuard,
-    follower: AbortOnDropHandle<Gateway>,
+    controller: AbortOnDropHandle<Gateway>,
 }
 
 impl Stack {
@@ -83,23 +83,24 @@ impl Stack {
             owns_agent: agent.is_some(),
         };
         setup.warn_of_risks(&feeds.config.borrow());
-        let mut follower = Follower::start(setup, feeds, options.filter, options.workers).await?;
+        let mut controller =
+            Controller::start(setup, feeds, options.filter, options.workers).await?;
         if agent.is_some() {
-            tokio::time::timeout(CONNECT_LIMIT, until_connected(&follower.gateway))
+            tokio::time::timeout(CONNECT_LIMIT, until_connected(&controller.gateway))
                 .await
                 .context(
                     "the filter did not connect to the agent; WARMROUTE_LOG=debug shows more",
                 )??;
         }
         // The first scrapes may have found a prefill replica, which must not get the first request.
-        follower.follow_fleet().await;
+        controller.follow_fleet().await;
         let (traffic, envoy_admin) =
-            (follower.gateway.traffic_address(), follower.gateway.admin_address());
-        let follower = AbortOnDropHandle::new(tokio::spawn(async move {
-            stop.run_until_cancelled(follower.run()).await;
-            follower.gateway
+            (controller.gateway.traffic_address(), controller.gateway.admin_address());
+        let controller = AbortOnDropHandle::new(tokio::spawn(async move {
+            stop.run_until_cancelled(controller.run()).await;
+            controller.gateway
         }));
-        Ok(Self { traffic, scheme, envoy_admin, agent, following, follower })
+        Ok(Self { traffic, scheme, envoy_admin, agent, following, controller })
     }
 
     /// Where clients connect.
@@ -125,7 +126,7 @@ impl Stack {
     /// Gives running requests up to `limit` to finish. The agent goes last, to get their records.
     pub async fn drain(self, limit: Duration) {
         drop(self.following);
-        if let Ok(gateway) = self.follower.await {
+        if let Ok(gateway) = self.controller.await {
             gateway.stop(limit).await;
         }
         if let Some(agent) = self.agent {

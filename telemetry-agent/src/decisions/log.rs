@@ -46,7 +46,7 @@ impl Log {
         let (queue, entries) = mpsc::channel();
         let (done, ended) = oneshot::channel();
         let shared = Arc::new(Shared { queued_bytes: 0.into(), lost: 0.into(), reporter });
-        let writer = Writer { path: path.to_owned(), rotate_at, shared: Arc::clone(&shared) };
+        let writer = LogWriter { path: path.to_owned(), rotate_at, shared: Arc::clone(&shared) };
         // A pipe's reader would see an end between two batches if no handle stayed open.
         let pipe = (!first.metadata()?.is_file()).then_some(first);
         std::thread::Builder::new().name("decisions".into()).spawn(move || {
@@ -88,13 +88,13 @@ fn open(path: &Path) -> io::Result<File> {
     OpenOptions::new().read(true).append(true).create(true).mode(0o640).open(path)
 }
 
-struct Writer {
+struct LogWriter {
     path: PathBuf,
     rotate_at: u64,
     shared: Arc<Shared>,
 }
 
-impl Writer {
+impl LogWriter {
     fn run(&self, entries: &Receiver<Arc<Entry>>) {
         while let Ok(first) = entries.recv() {
             let batch: Vec<_> = [first].into_iter().chain(entries.try_iter()).take(BATCH).collect();

@@ -14,12 +14,12 @@ const MAX_TTFT_SAMPLES: usize = 2048;
 
 /// Cached tokens, and the prompt tokens of the same requests.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Reuse {
+pub(crate) struct CachedTokens {
     pub(crate) cached: u64,
     pub(crate) prompt: u64,
 }
 
-impl Reuse {
+impl CachedTokens {
     fn add(&mut self, cached: u32, prompt: u32) {
         self.cached += u64::from(cached.min(prompt));
         self.prompt += u64::from(prompt);
@@ -37,8 +37,8 @@ pub(crate) struct Totals {
     pub(crate) failed_open: u64,
     /// Records that gateways could not send.
     pub(crate) dropped: u64,
-    pub(crate) predicted: Reuse,
-    pub(crate) observed: Reuse,
+    pub(crate) predicted: CachedTokens,
+    pub(crate) observed: CachedTokens,
 }
 
 #[derive(Clone, Debug)]
@@ -141,7 +141,7 @@ mod tests {
                 Usage { prompt_tokens: Some(prompt_tokens), cached_tokens, ..Usage::default() };
             tally.add(&DecisionRecord { usage, ..DecisionRecord::default() });
         }
-        assert_eq!(tally.totals.observed, Reuse { cached: 80, prompt: 400 });
+        assert_eq!(tally.totals.observed, CachedTokens { cached: 80, prompt: 400 });
     }
 
     #[test]

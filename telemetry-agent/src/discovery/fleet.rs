@@ -17,7 +17,7 @@ use crate::replica::profile::Profile;
 const MAX_LEARNED_NAMES: usize = 4096;
 
 /// The addresses behind each source that has answered.
-pub(crate) type Addresses<'a> = HashMap<&'a Source, Arc<[Found]>>;
+pub(crate) type FoundBySource<'a> = HashMap<&'a Source, Arc<[Found]>>;
 
 /// The fleet that `config` gives without an agent: host names are resolved, and nothing is
 /// scraped or looked up in Kubernetes.
@@ -35,25 +35,31 @@ pub async fn resolve_fleet(config: &Config) -> Fleet {
         };
         (&backend.source, addresses.into_iter().map(Found::serving).collect())
     });
-    build(config, &join_all(lookups).await.into_iter().collect(), |_| None).0
+    build(config, &join_all(lookups).await.into_iter().collect(), |_| None).fleet
 }
 
-/// The fleet, and what is wrong with it. An address with no profile yet is left out, unless its
-/// pool has no other.
+pub(crate) struct Built {
+    pub(crate) fleet: Fleet,
+    /// What is wrong with it.
+    pub(crate) faults: Vec<String>,
+}
+
+/// An address with no profile yet is left out, unless its pool has no other.
 pub(crate) fn build(
     config: &Config,
-    addresses: &Addresses<'_>,
+    addresses: &FoundBySource<'_>,
     profile_of: impl Fn(&str) -> Option<Arc<Profile>>,
-) -> (Fleet, Vec<String>) {
+) -> Built {
     let models = config.models.iter().filter(|model| !model.backends.is_empty());
-    let seats: Vec<_> = models.map(|model| (model, seats(model, addresses, &profile_of))).collect();
-    let (cordoned, mut faults) = cordoned(config, addresses);
+    let members: Vec<_> =
+        models.map(|model| (model, members(model, addresses, &profile_of))).collect();
+    let Cordon { cordoned, mut faults } = cordon(config, addresses);
     let mut taken: HashSet<String> =
         config.models.iter().filter(|model| !model.catch_all).flat_map(names).cloned().collect();
     taken.extend(config.models.iter().flat_map(|model| &model.adapters).cloned());
 
     let mut pools = Vec::new();
-    for (model, seats) in &seats {
+    for (model, members) in &members {
         let mut pool = Pool {
             id: pool_id(&model.name),
             model: model.name.clone(),
@@ -61,55 +67,60 @@ pub(crate) fn build(
             adapters: model.adapters.clone(),
             catch_all: model.catch_all,
             prefill_sidecar: model.prefill_sidecar,
-            replicas: seats.iter().flat_map(|seat| seat.replicas(&cordoned)).collect(),
+            replicas: members.iter().flat_map(|member| member.replicas(&cordoned)).collect(),
             ..Pool::default()
         };
         if model.catch_all {
-            name_after_replicas(&mut pool, seats, &mut taken);
+            name_after_replicas(&mut pool, members, &mut taken);
         } else {
-            faults.extend(name_mismatches(model, seats));
+            faults.extend(name_mismatches(model, members));
         }
-        let serving = seats.iter().filter(|seat| model.catch_all || seat.serves(model));
-        let seen: BTreeSet<_> = serving.flat_map(|seat| &seat.profile.adapters).collect();
-        let learned = seen.into_iter().filter(|name| taken.insert((*name).clone()));
-        pool.adapters.extend(learned.take(MAX_LEARNED_NAMES).cloned());
+        let serving = members.iter().filter(|member| model.catch_all || member.serves(model));
+        let seen: BTreeSet<_> = serving.flat_map(|member| &member.profile.adapters).collect();
+        let free = seen.into_iter().filter(|name| !taken.contains(*name));
+        let learned: Vec<String> = free.take(MAX_LEARNED_NAMES).cloned().collect();
+        taken.extend(learned.iter().cloned());
+        pool.adapters.extend(learned);
         pools.push(pool);
     }
-    (Fleet { pools, settings: config.routing.clone() }, faults)
+    Built { fleet: Fleet { pools, settings: config.routing.clone() }, faults }
 }
 
 /// One address in one pool.
-struct Seat<'a> {
+struct PoolMember<'a> {
     backend: &'a Backend,
     found: Found,
     endpoint: String,
     profile: Arc<Profile>,
 }
 
-fn seats<'a>(
+fn members<'a>(
     model: &'a Model,
-    addresses: &Addresses<'_>,
+    addresses: &FoundBySource<'_>,
     profile_of: impl Fn(&str) -> Option<Arc<Profile>>,
-) -> Vec<Seat<'a>> {
+) -> Vec<PoolMember<'a>> {
     let mut seen = HashSet::new();
     let all = model.backends.iter().flat_map(|backend| {
         found_for(backend, addresses).iter().map(move |found| (backend, *found))
     });
     let (mut known, mut unknown) = (Vec::new(), Vec::new());
-    for (backend, found) in all.filter(|(_, found)| seen.insert(found.addr)) {
+    for (backend, found) in all {
+        if !seen.insert(found.addr) {
+            continue;
+        }
         let endpoint = found.addr.to_string();
         let profile = profile_of(&endpoint);
-        let seats = if profile.is_some() { &mut known } else { &mut unknown };
-        seats.push(Seat { profile: profile.unwrap_or_default(), backend, found, endpoint });
+        let members = if profile.is_some() { &mut known } else { &mut unknown };
+        members.push(PoolMember { profile: profile.unwrap_or_default(), backend, found, endpoint });
     }
     if known.is_empty() { unknown } else { known }
 }
 
-fn found_for<'a>(backend: &Backend, addresses: &'a Addresses<'_>) -> &'a [Found] {
+fn found_for<'a>(backend: &Backend, addresses: &'a FoundBySource<'_>) -> &'a [Found] {
     addresses.get(&backend.source).map_or(&[], |found| found)
 }
 
-impl Seat<'_> {
+impl PoolMember<'_> {
     /// What the config says outranks what the engine says.
     fn replicas(&self, cordoned: &HashSet<SocketAddr>) -> Vec<Replica> {
         let Self { backend, profile, .. } = self;
@@ -142,65 +153,82 @@ fn names(model: &Model) -> impl Iterator<Item = &String> {
     [&model.name].into_iter().chain(&model.aliases)
 }
 
-/// The cordoned addresses, and a fault for each entry that names none.
-fn cordoned(config: &Config, addresses: &Addresses<'_>) -> (HashSet<SocketAddr>, Vec<String>) {
+#[derive(Default)]
+struct Cordon {
+    cordoned: HashSet<SocketAddr>,
+    /// One for each entry that names nothing.
+    faults: Vec<String>,
+}
+
+fn cordon(config: &Config, addresses: &FoundBySource<'_>) -> Cordon {
     let spelling = |entry: &str| match entry.parse() {
         Ok(address) => dns::canonical(address).to_string(),
         Err(_) => entry.to_lowercase(),
     };
-    let mut matched: BTreeMap<String, bool> =
-        config.cordon.iter().map(|entry| (spelling(entry), false)).collect();
-    if matched.is_empty() {
-        return Default::default();
+    let entries: BTreeSet<String> = config.cordon.iter().map(|entry| spelling(entry)).collect();
+    if entries.is_empty() {
+        return Cordon::default();
     }
-    let mut listed = |name: &str| matched.get_mut(&spelling(name)).map(|hit| *hit = true).is_some();
+    let mut known_names = BTreeSet::new();
     let mut cordoned = HashSet::new();
     for backend in config.models.iter().flat_map(|model| &model.backends) {
-        let by_host = match &backend.source {
-            Source::Host { host, port } => listed(&format!("{host}:{port}")),
-            Source::Kubernetes(_) => false,
-        };
-        let whole_ref = listed(&backend.name) || by_host;
-        let all = found_for(backend, addresses).iter().map(|found| found.addr);
-        cordoned.extend(all.filter(|addr| listed(&addr.to_string()) || whole_ref));
+        let mut ref_names = vec![spelling(&backend.name)];
+        if let Source::Host { host, port } = &backend.source {
+            ref_names.push(spelling(&format!("{host}:{port}")));
+        }
+        let whole_ref = ref_names.iter().any(|name| entries.contains(name));
+        known_names.extend(ref_names);
+        for found in found_for(backend, addresses) {
+            let name = spelling(&found.addr.to_string());
+            if whole_ref || entries.contains(&name) {
+                cordoned.insert(found.addr);
+            }
+            known_names.insert(name);
+        }
     }
-    let unmatched = matched.into_iter().filter(|(_, hit)| !hit);
-    let fault = |(entry, _)| {
-        format!("cordon entry {entry:?} is no backend ref's name or replica's address")
-    };
-    (cordoned, unmatched.map(fault).collect())
+    let fault =
+        |entry| format!("cordon entry {entry:?} is no backend ref's name or replica's address");
+    Cordon { cordoned, faults: entries.difference(&known_names).map(fault).collect() }
 }
 
 /// A catch-all pool takes the name that most of its replicas serve; the others become aliases.
-fn name_after_replicas(pool: &mut Pool, seats: &[Seat<'_>], taken: &mut HashSet<String>) {
+fn name_after_replicas(pool: &mut Pool, members: &[PoolMember<'_>], taken: &mut HashSet<String>) {
     let mut votes: BTreeMap<&String, usize> = BTreeMap::new();
-    for seat in seats {
-        for (place, name) in seat.profile.served_models.iter().enumerate() {
+    for member in members {
+        for (place, name) in member.profile.served_models.iter().enumerate() {
             *votes.entry(name).or_default() += usize::from(place == 0);
         }
     }
     let mut served: Vec<_> = votes.into_iter().collect();
     served.sort_by_key(|(_, votes)| std::cmp::Reverse(*votes));
-    let mut free =
-        served.into_iter().map(|(name, _)| name.clone()).filter(|name| taken.insert(name.clone()));
+    let mut learned = Vec::new();
     // A name that the user chose stays.
-    if pool.model == "default"
-        && let Some(commonest) = free.next()
-    {
-        pool.model = commonest;
+    let mut needs_name = pool.model == "default";
+    for (name, _) in served {
+        if learned.len() == MAX_LEARNED_NAMES {
+            break;
+        }
+        if !taken.insert(name.clone()) {
+            continue;
+        }
+        if needs_name {
+            pool.model.clone_from(name);
+            needs_name = false;
+        } else if *name != pool.model && !pool.aliases.contains(name) {
+            learned.push(name.clone());
+        }
     }
-    let others = free.filter(|name| *name != pool.model && !pool.aliases.contains(name));
-    pool.aliases.extend(others.take(MAX_LEARNED_NAMES).collect::<Vec<_>>());
+    pool.aliases.extend(learned);
 }
 
 /// Bodies are not rewritten, so a replica must accept a name that clients send.
 fn name_mismatches<'a>(
     model: &'a Model,
-    seats: &'a [Seat<'_>],
+    members: &'a [PoolMember<'_>],
 ) -> impl Iterator<Item = String> + 'a {
-    seats.iter().filter(|seat| !seat.serves(model)).map(|seat| {
-        let (endpoint, served, name) = (&seat.endpoint, &seat.profile.served_models, &model.name);
-        let flag = served_name_flag(seat.engine().unwrap_or(EngineKind::OpenAi));
+    members.iter().filter(|member| !member.serves(model)).map(|member| {
+        let (endpoint, served, name) = (&member.endpoint, &member.profile.served_models, &model.name);
+        let flag = served_name_flag(member.engine().unwrap_or(EngineKind::OpenAi));
         format!("replica {endpoint} serves {served:?}, but clients will ask for {name:?} and bodies are not \
              rewritten: set {flag} to that name, or list the served name under `aliases`")
     })

@@ -1,4 +1,4 @@
-//! Keeps the members and the fleet in step with the config, discovery and the Lease.
+//! Keeps the replicas and the fleet in step with the config, discovery and the Lease.
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
@@ -13,13 +13,13 @@ use warmroute_config::{Backend, Config, Source};
 use warmroute_problems::Reporter;
 
 use super::{fleet, unlisted};
-use crate::discovery::fleet::Addresses;
+use crate::discovery::fleet::{Built, FoundBySource};
 use crate::discovery::source::{Discovery, Found};
 use crate::hub;
-use crate::replica::Member;
+use crate::replica::WatchedReplica;
 use crate::replica::kv_events::{self, KvIndexing};
 use crate::replica::scrape;
-use crate::state::{Members, State};
+use crate::state::{Replicas, State};
 
 /// A new replica joins the fleet after its first scrape, which may show it to be prefill-only or
 /// to have ranks. One that is slow to answer joins after this long.
@@ -63,16 +63,16 @@ struct Membership {
     scraped: BTreeMap<String, Scraped>,
 }
 
-/// A member and the work done for it, which stops when this is dropped.
+/// A replica and the work done for it, which stops when this is dropped.
 struct Scraped {
-    member: Arc<Member>,
+    replica: Arc<WatchedReplica>,
     joins_by: Instant,
     _tasks: [AbortOnDropHandle<()>; 2],
 }
 
 impl Scraped {
     fn has_joined(&self, now: Instant) -> bool {
-        now >= self.joins_by || self.member.was_scraped()
+        now >= self.joins_by || self.replica.was_scraped()
     }
 }
 
@@ -80,20 +80,20 @@ impl Membership {
     /// Returns when to look again if nothing else happens.
     fn reconcile(&mut self, config: &Config, leading: bool) -> Option<Instant> {
         let now = Instant::now();
-        self.state.set_standing(leading, leading && self.state.is_ready());
+        self.state.set_leader(leading);
         if !leading {
             self.scraped.clear();
         }
         self.follow_sources(config);
         let awaited = self.sources.values().filter_map(Discovery::awaited_until).max();
-        let found: Addresses<'_> = backends(config)
+        let found: FoundBySource<'_> = backends(config)
             .filter_map(|backend| {
                 Some((&backend.source, self.sources.get(&backend.source)?.found()?))
             })
             .collect();
-        // After an edit, a member that seems gone may be behind the source that is awaited.
+        // After an edit, a replica that seems gone may be behind the source that is awaited.
         if leading && (awaited.is_none() || !self.state.is_ready()) {
-            self.follow_members(config, &found, now);
+            self.follow_replicas(config, &found, now);
         }
         // Without a new source's answer, gateways would be told to forget replicas that exist.
         if awaited.is_some() {
@@ -101,12 +101,12 @@ impl Membership {
         }
         let joining = self.scraped.values().filter(|scraped| !scraped.has_joined(now));
         let next_join = joining.map(|scraped| scraped.joins_by).min();
-        let (fleet, mut faults) = fleet::build(config, &found, |endpoint| {
+        let Built { fleet, mut faults } = fleet::build(config, &found, |endpoint| {
             let joined = self.scraped.get(endpoint).filter(|scraped| scraped.has_joined(now));
-            joined.map(|scraped| scraped.member.profile())
+            joined.map(|scraped| scraped.replica.profile())
         });
         let with_gaps = unlisted::mark(fleet.clone(), config, &found);
-        self.state.set_membership(self.members(), fleet, with_gaps);
+        self.state.set_membership(self.replicas(), fleet, with_gaps);
         let silent = self.sources.iter().filter(|(_, discovery)| discovery.is_silent());
         faults.extend(
             silent.map(|(source, _)| format!("the replicas of {source} are not known yet")),
@@ -114,7 +114,7 @@ impl Membership {
         self.reporter.set(faults);
         if leading && next_join.is_none() && !self.state.is_ready() {
             hub::publish_signals(&self.state);
-            self.state.set_standing(true, true);
+            self.state.set_ready();
         }
         next_join
     }
@@ -128,21 +128,21 @@ impl Membership {
         }
     }
 
-    fn follow_members(&mut self, config: &Config, found: &Addresses<'_>, now: Instant) {
+    fn follow_replicas(&mut self, config: &Config, found: &FoundBySource<'_>, now: Instant) {
         let mut before = std::mem::take(&mut self.scraped);
         for (addr, backend) in scrape_settings(config, found) {
             let endpoint = addr.to_string();
             let scraped = match before.remove(&endpoint) {
-                Some(same) if scrapes_alike(&same.member.backend, &backend) => same,
+                Some(same) if scrapes_alike(&same.replica.backend, &backend) => same,
                 Some(old) => {
-                    self.start(old.member.with_backend(&backend, &self.state), old.joins_by)
+                    self.start(old.replica.with_backend(&backend, &self.state), old.joins_by)
                 }
                 None => {
-                    let member = Member::new(addr, &backend, &self.state);
+                    let replica = WatchedReplica::new(addr, &backend, &self.state);
                     if self.state.is_ready() {
                         tracing::info!(replica = endpoint, backend = ?backend.name, "replica added");
                     }
-                    self.start(member, now + FIRST_SCRAPE_WAIT)
+                    self.start(replica, now + FIRST_SCRAPE_WAIT)
                 }
             };
             self.scraped.insert(endpoint, scraped);
@@ -152,18 +152,18 @@ impl Membership {
         }
     }
 
-    fn start(&self, member: Member, joins_by: Instant) -> Scraped {
-        let member = Arc::new(member);
+    fn start(&self, replica: WatchedReplica, joins_by: Instant) -> Scraped {
+        let replica = Arc::new(replica);
         let tasks = [
-            tokio::spawn(scrape::run(member.clone(), self.state.clone())),
-            tokio::spawn(kv_events::run(member.clone(), self.indexing.clone())),
+            tokio::spawn(scrape::run(replica.clone(), self.state.clone())),
+            tokio::spawn(kv_events::run(replica.clone(), self.indexing.clone())),
         ];
-        Scraped { member, joins_by, _tasks: tasks.map(AbortOnDropHandle::new) }
+        Scraped { replica, joins_by, _tasks: tasks.map(AbortOnDropHandle::new) }
     }
 
-    fn members(&self) -> Members {
-        let members = self.scraped.iter();
-        members.map(|(endpoint, scraped)| (endpoint.clone(), scraped.member.clone())).collect()
+    fn replicas(&self) -> Replicas {
+        let replicas = self.scraped.iter();
+        replicas.map(|(endpoint, scraped)| (endpoint.clone(), scraped.replica.clone())).collect()
     }
 }
 
@@ -175,7 +175,7 @@ fn backends(config: &Config) -> impl Iterator<Item = &Backend> {
 /// come from the first that has `kv_events`.
 fn scrape_settings<'a>(
     config: &'a Config,
-    found: &Addresses<'_>,
+    found: &FoundBySource<'_>,
 ) -> BTreeMap<SocketAddr, Cow<'a, Backend>> {
     let mut settings = BTreeMap::<SocketAddr, Cow<'a, Backend>>::new();
     for backend in backends(config) {

@@ -144,7 +144,8 @@ impl Name {
         match answer {
             Ok(addresses) => {
                 self.addresses = addresses;
-                if self.reporter.clear() {
+                let was_failing = self.reporter.clear();
+                if was_failing {
                     tracing::info!(host, "the name resolves now");
                 }
             }

@@ -8,10 +8,10 @@ use std::collections::HashSet;
 use warmroute_config::Config;
 use warmroute_core::fleet::{Fleet, Replica, pool_id};
 
-use crate::discovery::fleet::Addresses;
+use crate::discovery::fleet::FoundBySource;
 
 /// `fleet`, with a gap for each ref whose source has never answered.
-pub(crate) fn mark(mut fleet: Fleet, config: &Config, found: &Addresses<'_>) -> Fleet {
+pub(crate) fn mark(mut fleet: Fleet, config: &Config, found: &FoundBySource<'_>) -> Fleet {
     for model in &config.models {
         for backend in model.backends.iter().filter(|it| !found.contains_key(&it.source)) {
             let id = pool_id(&model.name);

@@ -27,7 +27,7 @@ struct Waiting {
 }
 
 /// One message's worth of a backlog.
-pub(super) struct Batch {
+pub(super) struct Relayed {
     pub(super) changes: Vec<Bytes>,
     pub(super) acknowledged: u64,
     /// The parts of the index that it may lack.
@@ -71,7 +71,7 @@ impl Backlog {
         self.wake.notified().await;
     }
 
-    pub(super) fn take(&self) -> Batch {
+    pub(super) fn take(&self) -> Relayed {
         let mut waiting = lock(&self.waiting);
         let mut changes = Vec::new();
         let mut taken = 0;
@@ -86,7 +86,7 @@ impl Backlog {
             self.wake();
         }
         let shards = std::mem::take(&mut waiting.shards);
-        Batch { changes, acknowledged: waiting.acknowledged, shards }
+        Relayed { changes, acknowledged: waiting.acknowledged, shards }
     }
 
     fn update(&self, change: impl FnOnce(&mut Waiting)) {
@@ -103,7 +103,7 @@ mod tests {
         (0..count).map(|n| n.to_le_bytes().repeat(256).into()).collect()
     }
 
-    fn drain(backlog: &Backlog) -> Vec<Batch> {
+    fn drain(backlog: &Backlog) -> Vec<Relayed> {
         let batches = std::iter::repeat_with(|| backlog.take());
         batches.take_while(|batch| !batch.changes.is_empty()).collect()
     }

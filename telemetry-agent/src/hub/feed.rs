@@ -11,7 +11,7 @@ use tonic::Status;
 use warmroute_core::router::SHARDS;
 use warmroute_wire::v1::{AgentMessage, IndexShard, Observations};
 
-use super::{Link, Snapshot};
+use super::{Link, SignalsSnapshot};
 use crate::state::State;
 
 /// Peers take a second of silence for a fault.
@@ -87,7 +87,7 @@ fn unsent<T>(sent: &mut Option<Arc<T>>, latest: Arc<T>) -> Option<&T> {
     is_news.then(|| &**sent.insert(latest))
 }
 
-fn observations(snapshot: &Snapshot) -> Observations {
+fn observations(snapshot: &SignalsSnapshot) -> Observations {
     let waited = crate::millis(snapshot.taken.elapsed());
     let mut signals = snapshot.signals.clone();
     for signals in &mut signals {

@@ -35,14 +35,14 @@ pub fn watch_fleet(
     security: &AgentSecurity,
     cancel: CancellationToken,
 ) -> Result<watch::Receiver<Option<Arc<Fleet>>>, Error> {
-    let agents = agents.into_iter().map(|address| Remote::new(address, security));
+    let agents = agents.into_iter().map(|address| RemoteAgent::new(address, security));
     let agents = agents.collect::<Result<Vec<_>, _>>()?;
     let (sender, receiver) = watch::channel(None);
     tokio::spawn(cancel.run_until_cancelled_owned(follow(agents, sender)));
     Ok(receiver)
 }
 
-async fn follow(agents: Vec<Remote>, fleet: FleetSender) {
+async fn follow(agents: Vec<RemoteAgent>, fleet: FleetSender) {
     let reporter = Problems::default().reporter();
     loop {
         let mut faults = Vec::new();
@@ -82,7 +82,7 @@ fn publish(message: AgentMessage, fleet: &FleetSender) {
     }
 }
 
-async fn any_returns(agents: &[Remote]) {
+async fn any_returns(agents: &[RemoteAgent]) {
     if agents.is_empty() {
         return std::future::pending().await;
     }
@@ -94,14 +94,14 @@ async fn any_returns(agents: &[Remote]) {
     }
 }
 
-struct Remote {
+struct RemoteAgent {
     address: String,
     endpoint: Endpoint,
     tls: Option<ClientTls>,
     authorization: Option<AsciiMetadataValue>,
 }
 
-impl Remote {
+impl RemoteAgent {
     fn new(address: String, security: &AgentSecurity) -> Result<Self, Error> {
         let unusable = |why: &str| Error::Agent { address: address.clone(), why: why.to_owned() };
         let serves_tls = security.tls.as_ref().map(|_| ClientTls::default());

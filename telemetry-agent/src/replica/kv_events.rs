@@ -9,7 +9,7 @@ use warmroute_core::observation::Health;
 use warmroute_engines::Connection;
 use warmroute_engines::kv_events::{Budget, Doubt, KvIndex, Origin};
 
-use super::Member;
+use super::WatchedReplica;
 
 /// Over all replicas.
 const MAX_BLOCKS: usize = 4 << 20;
@@ -30,13 +30,13 @@ impl KvIndexing {
         Self { budget: Budget::new(if keep_blocks { MAX_BLOCKS } else { 0 }), keep_blocks }
     }
 
-    fn new_index(&self, member: &Arc<Member>) -> KvIndex {
-        let owner = member.clone();
+    fn new_index(&self, replica: &Arc<WatchedReplica>) -> KvIndex {
+        let owner = replica.clone();
         let on_cleared = move |rank| {
             tracing::info!(replica = owner.endpoint, rank, "the KV cache was cleared");
             owner.cache_cleared(Some(rank));
         };
-        let (endpoint, keep_blocks) = (member.endpoint.clone(), self.keep_blocks);
+        let (endpoint, keep_blocks) = (replica.endpoint.clone(), self.keep_blocks);
         let on_doubt = move |rank: u32, doubt: Doubt| {
             if keep_blocks {
                 let (cause, fix) = (doubt.cause(), doubt.fix());
@@ -48,27 +48,27 @@ impl KvIndexing {
 }
 
 /// Follows the replica's events, if it has any, until it is dropped.
-pub(crate) async fn run(member: Arc<Member>, indexing: KvIndexing) {
-    let Some(source) = &member.backend.kv_events else { return };
+pub(crate) async fn run(replica: Arc<WatchedReplica>, indexing: KvIndexing) {
+    let Some(source) = &replica.backend.kv_events else { return };
     loop {
-        let Connection { client, base_url } = &after_a_good_scrape(&member).await;
-        let ranks = ranks_of(&member);
-        let index = Arc::new(indexing.new_index(&member));
-        member.set_kv_index(&index);
-        let origin = Origin { ip: member.addr.ip(), ranks: &ranks, client, base_url };
+        let Connection { client, base_url } = &after_a_good_scrape(&replica).await;
+        let ranks = ranks_of(&replica);
+        let index = Arc::new(indexing.new_index(&replica));
+        replica.set_kv_index(&index);
+        let origin = Origin { ip: replica.addr.ip(), ranks: &ranks, client, base_url };
         tokio::select! {
             () = index.follow(source, origin) => return,
-            () = outdated(&member, &ranks) => {}
+            () = outdated(&replica, &ranks) => {}
         }
     }
 }
 
 /// Only a scrape tells how many ranks there are to subscribe to.
-async fn after_a_good_scrape(member: &Member) -> Connection {
+async fn after_a_good_scrape(replica: &WatchedReplica) -> Connection {
     loop {
-        let next_scrape = member.scraped.notified();
-        if member.telemetry().report.is_some()
-            && let Some(connection) = member.connection()
+        let next_scrape = replica.scraped.notified();
+        if replica.telemetry().report.is_some()
+            && let Some(connection) = replica.connection()
         {
             return connection;
         }
@@ -76,19 +76,19 @@ async fn after_a_good_scrape(member: &Member) -> Connection {
     }
 }
 
-fn ranks_of(member: &Member) -> Vec<u32> {
-    member.profile().targets().flatten().collect()
+fn ranks_of(replica: &WatchedReplica) -> Vec<u32> {
+    replica.profile().targets().flatten().collect()
 }
 
 /// Ends when the connections have to be made anew.
-async fn outdated(member: &Member, ranks: &[u32]) {
+async fn outdated(replica: &WatchedReplica, ranks: &[u32]) {
     let mut down_since = None;
     loop {
-        let next_scrape = member.scraped.notified();
-        if ranks_of(member) != ranks {
+        let next_scrape = replica.scraped.notified();
+        if ranks_of(replica) != ranks {
             return;
         }
-        if member.telemetry().health == Health::Unhealthy {
+        if replica.telemetry().health == Health::Unhealthy {
             let give_up_at = *down_since.get_or_insert_with(Instant::now) + LONGEST_OUTAGE;
             tokio::select! {
                 () = next_scrape => {}

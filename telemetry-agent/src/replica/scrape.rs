@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use warmroute_engines::{Connection, Report, ScrapeError, Scraper};
 use warmroute_problems::{Problems, Reporter};
 
-use crate::replica::Member;
+use crate::replica::WatchedReplica;
 use crate::state::State;
 
 /// The first scrapes of a large fleet are spread over this long.
@@ -16,22 +16,22 @@ const FIRST_STAGGER: Duration = Duration::from_millis(100);
 const RECOVERY: Duration = Duration::from_secs(2);
 
 /// Runs until it is dropped.
-pub(crate) async fn run(member: Arc<Member>, state: Arc<State>) {
+pub(crate) async fn run(replica: Arc<WatchedReplica>, state: Arc<State>) {
     sleep(FIRST_STAGGER.mul_f64(fastrand::f64())).await;
     let mut log = ScrapeLog::new();
     loop {
         let timeout = state.config().scrape_timeout;
-        let mut scraper = Scraper::new(&member.backend, member.addr, timeout);
+        let mut scraper = Scraper::new(&replica.backend, replica.addr, timeout);
         // A phase of its own keeps the replicas' scrapes from coming in bursts.
         let mut due = Instant::now() - state.config().scrape_period.mul_f64(fastrand::f64());
         while state.config().scrape_timeout == timeout {
             let scrape = scraper.scrape().await;
-            log.note(&member.endpoint, &scrape);
-            member.set_connection(scraper.client().map(|client| Connection {
+            log.note(&replica.endpoint, &scrape);
+            replica.set_connection(scraper.client().map(|client| Connection {
                 client: client.clone(),
                 base_url: scraper.base_url().to_owned(),
             }));
-            member.record(scrape);
+            replica.record(scrape);
             due = next_due(due, state.config().scrape_period, Instant::now());
             sleep_until(due).await;
         }

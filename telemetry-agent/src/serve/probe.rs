@@ -18,7 +18,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::post;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use self::body::Upload;
+use self::body::ProbeBody;
 use self::rejection::{Code, Rejection};
 use self::reply::Reply;
 use self::request::Question;
@@ -38,7 +38,7 @@ pub(crate) struct Limits {
 struct Probe {
     state: Arc<State>,
     tokenizers: Tokenizers,
-    slots: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     timeout: Duration,
     /// Tells one run of one agent from another.
     instance: String,
@@ -48,7 +48,7 @@ impl Probe {
     fn new(state: Arc<State>, limits: Limits) -> Self {
         Self {
             tokenizers: Tokenizers::follow(state.watch_config()),
-            slots: Arc::new(Semaphore::new(limits.concurrency)),
+            permits: Arc::new(Semaphore::new(limits.concurrency)),
             timeout: limits.timeout,
             instance: format!("warmroute-{:08x}", fastrand::u32(..)),
             state,
@@ -58,14 +58,14 @@ impl Probe {
     async fn answer(
         &self,
         headers: &http::HeaderMap,
-        upload: &mut Upload,
+        upload: &mut ProbeBody,
     ) -> Result<Reply, Rejection> {
-        let slot = Slot::take(&self.slots)?;
+        let permit = ProbePermit::take(&self.permits)?;
         let work = async {
             request::check_headers(headers)?;
             let body = upload.read().await?;
-            let question = Arc::new(slot.run(move || Question::parse(&body)).await??);
-            prediction::predict(self, &slot, headers, question).await
+            let question = Arc::new(permit.run(move || Question::parse(&body)).await??);
+            prediction::predict(self, &permit, headers, question).await
         };
         tokio::time::timeout(self.timeout, work)
             .await
@@ -80,7 +80,7 @@ pub(crate) fn router(state: Arc<State>, limits: Limits) -> axum::Router {
 
 async fn handle(extract::State(probe): extract::State<Arc<Probe>>, request: Request) -> Response {
     let (head, body) = request.into_parts();
-    let mut upload = Upload::new(body);
+    let mut upload = ProbeBody::new(body);
     match probe.answer(&head.headers, &mut upload).await {
         Ok(reply) => Json(reply).into_response(),
         Err(rejection) => {
@@ -91,16 +91,16 @@ async fn handle(extract::State(probe): extract::State<Arc<Probe>>, request: Requ
 }
 
 /// One probe's share of the concurrency.
-struct Slot(Arc<OwnedSemaphorePermit>);
+struct ProbePermit(Arc<OwnedSemaphorePermit>);
 
-impl Slot {
-    fn take(slots: &Arc<Semaphore>) -> Result<Self, Rejection> {
+impl ProbePermit {
+    fn take(permits: &Arc<Semaphore>) -> Result<Self, Rejection> {
         let full = |_| Code::ProbeOverloaded.because("--probe-concurrency probes are running");
-        Ok(Self(Arc::new(slots.clone().try_acquire_owned().map_err(full)?)))
+        Ok(Self(Arc::new(permits.clone().try_acquire_owned().map_err(full)?)))
     }
 
     /// Runs CPU-bound work away from the threads that scrape and stream. Such work cannot be
-    /// cancelled, so it keeps the slot until it ends, even after its probe has timed out.
+    /// cancelled, so it keeps the permit until it ends, even after its probe has timed out.
     async fn run<T: Send + 'static>(
         &self,
         work: impl FnOnce() -> T + Send + 'static,
@@ -120,14 +120,14 @@ mod tests {
 
     #[tokio::test]
     async fn work_that_outlives_its_probe_keeps_the_slot_and_blocks_no_task() {
-        let slots = Arc::new(Semaphore::new(1));
+        let permits = Arc::new(Semaphore::new(1));
         let (finish, finished) = std::sync::mpsc::channel::<()>();
-        let probe = async { Slot::take(&slots)?.run(move || finished.recv()).await };
+        let probe = async { ProbePermit::take(&permits)?.run(move || finished.recv()).await };
         // This runtime has one thread, so the timer fires only if the work is elsewhere.
         assert!(tokio::time::timeout(Duration::from_millis(10), probe).await.is_err());
-        assert!(Slot::take(&slots).is_err());
+        assert!(ProbePermit::take(&permits).is_err());
         finish.send(()).unwrap();
-        drop(slots.acquire().await.unwrap());
-        assert!(Slot::take(&slots).is_ok());
+        drop(permits.acquire().await.unwrap());
+        assert!(ProbePermit::take(&permits).is_ok());
     }
 }

@@ -2,7 +2,7 @@
 //! `tokenizer.json` and chat template. Templates render as they do in Python's `transformers`.
 
 mod chat;
-mod hub;
+mod hugging_face;
 mod loader;
 mod python_json;
 mod python_text;
@@ -10,6 +10,6 @@ mod template;
 mod tokenizer;
 
 pub use chat::{Chat, ChatError};
-pub use hub::Hub;
+pub use hugging_face::Hub;
 pub use loader::{LoadError, Loading, load};
 pub use tokenizer::{ChatTokenizer, EncodeError};

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::task::AbortHandle;
 
-use crate::hub::Hub;
+use crate::hugging_face::Hub;
 use crate::tokenizer::ChatTokenizer;
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);

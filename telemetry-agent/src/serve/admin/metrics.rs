@@ -64,9 +64,9 @@ pub(super) async fn serve(Shared(state): Shared<Arc<State>>) -> Response {
         (tally.totals, tally.models.clone())
     };
     let unwritten = state.decisions.unwritten();
-    let snapshot = Snapshot { status: Status::of(&state), totals, models, unwritten };
+    let exposition = Exposition { status: Status::of(&state), totals, models, unwritten };
     let mut registry = Registry::with_prefix("warmroute");
-    registry.register_collector(Box::new(snapshot));
+    registry.register_collector(Box::new(exposition));
     let mut text = String::new();
     match prometheus_text::encode(&mut text, &registry) {
         Ok(()) => ([(header::CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], text).into_response(),
@@ -75,14 +75,14 @@ pub(super) async fn serve(Shared(state): Shared<Arc<State>>) -> Response {
 }
 
 #[derive(Debug)]
-struct Snapshot {
+struct Exposition {
     status: Status,
     totals: Totals,
     models: BTreeMap<String, ModelTally>,
     unwritten: u64,
 }
 
-impl Collector for Snapshot {
+impl Collector for Exposition {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         self.encode_agent(&mut encoder)?;
         self.encode_decisions(&mut encoder)?;
@@ -90,7 +90,7 @@ impl Collector for Snapshot {
     }
 }
 
-impl Snapshot {
+impl Exposition {
     fn encode_agent(&self, encoder: &mut DescriptorEncoder) -> fmt::Result {
         let status = &self.status;
         let build = [(vec![("version", status.version.clone())], ConstGauge::new(1.0))];

@@ -5,7 +5,7 @@ use warmroute_core::fleet::{Replica, Role};
 use warmroute_core::observation::{Freshness, Health, Latency, Observation};
 
 use crate::millis;
-use crate::replica::Telemetry;
+use crate::replica::LatestScrape;
 use crate::state::State;
 
 /// All that the agent knows of the fleet.
@@ -186,7 +186,7 @@ impl ReplicaStatus {
             ejected,
             ..Self::default()
         };
-        let telemetry = state.member(&replica.endpoint).map(|member| member.telemetry());
+        let telemetry = state.replica(&replica.endpoint).map(|watched| watched.telemetry());
         if let Some(telemetry) = &telemetry {
             status.add_telemetry(telemetry, ttl_ms);
         }
@@ -195,11 +195,11 @@ impl ReplicaStatus {
         status.drained = status.cordoned
             && load.requests == 0
             && !(busy && status.freshness == Freshness::Fresh);
-        status.problem = status.problem.take().or_else(|| status.unspoken_problem());
+        status.problem = status.problem.take().or_else(|| status.inferred_problem());
         status
     }
 
-    fn add_telemetry(&mut self, telemetry: &Telemetry, ttl_ms: u64) {
+    fn add_telemetry(&mut self, telemetry: &LatestScrape, ttl_ms: u64) {
         self.health = telemetry.health;
         self.age_ms = telemetry.age.map(millis);
         self.freshness = Freshness::of(self.age_ms, ttl_ms);
@@ -225,7 +225,7 @@ impl ReplicaStatus {
     }
 
     /// What is wrong when no scrape has failed.
-    fn unspoken_problem(&self) -> Option<Problem> {
+    fn inferred_problem(&self) -> Option<Problem> {
         let (cause, fix) = match self.freshness {
             Freshness::Missing => {
                 ("its first scrape has not ended", "wait for the scrape's time-out")

@@ -10,12 +10,12 @@ use super::rejection::{Code, Rejection};
 const MAX_BYTES: usize = 2 << 20;
 const MAX_DISCARDED_BYTES: usize = 64 << 20;
 
-pub(super) struct Upload {
+pub(super) struct ProbeBody {
     /// `None` once it has ended.
     chunks: Option<BodyDataStream>,
 }
 
-impl Upload {
+impl ProbeBody {
     pub(super) fn new(body: Body) -> Self {
         Self { chunks: Some(body.into_data_stream()) }
     }

@@ -18,7 +18,7 @@ use super::reply::{Cache, Candidate, Load, PoolLoad, Reply};
 use super::request::Question;
 use super::reuse::{Cut, common_prefix};
 use super::tokens::{Encoder, TokenSource};
-use super::{Probe, Slot};
+use super::{Probe, ProbePermit};
 use crate::state::State;
 use crate::unix_ms;
 
@@ -44,7 +44,7 @@ struct Encoded {
 
 pub(super) async fn predict(
     probe: &Probe,
-    slot: &Slot,
+    permit: &ProbePermit,
     headers: &HeaderMap,
     question: Arc<Question>,
 ) -> Result<Reply, Rejection> {
@@ -63,7 +63,7 @@ pub(super) async fn predict(
     let first = choose(state, &question, session, None)?;
     let pool = fleet.pools.iter().find(|pool| pool.id == first.pool);
     let pool = pool.ok_or(Code::SelectionUnavailable.because("the fleet has just changed"))?;
-    let encoded = encode(probe, slot, pool, &first, &question).await?;
+    let encoded = encode(probe, permit, pool, &first, &question).await?;
     let size = encoded.as_ref().map(|encoded| encoded.ids.len() as u32);
     let choice = choose(state, &question, session, size)?;
     // A reply describes one replica, and the decoder's cache and load would mislead.
@@ -75,11 +75,11 @@ pub(super) async fn predict(
     // Events do not reliably say which adapter a block belongs to.
     let events = match &encoded {
         Some(encoded) if !pool.adapters.contains(&question.model) => {
-            from_events(probe, slot, picked, encoded).await?
+            from_events(probe, permit, picked, encoded).await?
         }
         _ => None,
     };
-    let report = state.member(&picked.endpoint).and_then(|member| member.telemetry().report);
+    let report = state.replica(&picked.endpoint).and_then(|replica| replica.telemetry().report);
     let observation = report.as_ref().map(|report| &report.observation);
     let block_tokens = events.and_then(|reuse| reuse.block_tokens);
     let block_tokens = block_tokens.or(observation.and_then(|seen| seen.kv_block_tokens));
@@ -87,7 +87,7 @@ pub(super) async fn predict(
         Some(reuse) if reuse.exact => 0,
         _ => {
             // An engine reuses whole blocks, and always computes the last token.
-            let matched = matched_tokens(slot, &question, &choice, encoded.as_ref()).await;
+            let matched = matched_tokens(permit, &question, &choice, encoded.as_ref()).await;
             let reusable = matched.min(prompt_tokens.saturating_sub(1));
             reusable - reusable % block_tokens.unwrap_or(1).max(1)
         }
@@ -162,7 +162,7 @@ fn choose(
 
 async fn encode(
     probe: &Probe,
-    slot: &Slot,
+    permit: &ProbePermit,
     pool: &Pool,
     choice: &Choice,
     question: &Arc<Question>,
@@ -172,31 +172,31 @@ async fn encode(
     let model = models.find(|model| model.catch_all || model.name == pool.model);
     let local = model.and_then(|model| probe.tokenizers.get(model.tokenizer.as_ref()?));
     let engine = || {
-        let member = probe.state.member(&choice.picked.endpoint)?;
-        Some(Encoder::Engine { member, timeout: probe.timeout * 2 })
+        let replica = probe.state.replica(&choice.picked.endpoint)?;
+        Some(Encoder::Engine { replica, timeout: probe.timeout * 2 })
     };
     let Some(encoder) = local.map(Encoder::Local).or_else(engine) else { return Ok(None) };
     let question = question.clone();
-    let ids = encoder.encode(slot, move || question.body.clone()).await?;
+    let ids = encoder.encode(permit, move || question.body.clone()).await?;
     Ok(ids.map(|ids| Encoded { ids: ids.into(), encoder }))
 }
 
 async fn from_events(
     probe: &Probe,
-    slot: &Slot,
+    permit: &ProbePermit,
     picked: &decision::Candidate,
     encoded: &Encoded,
 ) -> Result<Option<Reuse>, Rejection> {
-    let index = probe.state.member(&picked.endpoint).and_then(|member| member.kv_index());
+    let index = probe.state.replica(&picked.endpoint).and_then(|replica| replica.kv_index());
     let Some(index) = index else { return Ok(None) };
     let (rank, ids) = (picked.rank, encoded.ids.clone());
-    slot.run(move || index.reuse(rank, &ids)).await
+    permit.run(move || index.reuse(rank, &ids)).await
 }
 
 /// The tokens that the approximate index has on the candidate. Where they cannot be counted, they
 /// are taken to be spread evenly over the prompt.
 async fn matched_tokens(
-    slot: &Slot,
+    permit: &ProbePermit,
     question: &Arc<Question>,
     choice: &Choice,
     encoded: Option<&Encoded>,
@@ -207,7 +207,7 @@ async fn matched_tokens(
         let cut =
             Cut::find(&question.facts, question.body.get("messages")?.as_array()?.len(), share)?;
         let question = question.clone();
-        let start = encoded.encoder.encode(slot, move || cut.apply(question.body.clone())).await;
+        let start = encoded.encoder.encode(permit, move || cut.apply(question.body.clone())).await;
         Some(common_prefix(&start.ok()??, &encoded.ids))
     };
     counted.await.unwrap_or(choice.picked.cached_tokens)
@@ -225,7 +225,7 @@ fn pool_load(state: &State, pool: &Pool) -> PoolLoad {
     let ttl = std::time::Duration::from_millis(state.fleet().settings.ttl_ms);
     let endpoints: HashSet<_> = pool.replicas.iter().map(|replica| &replica.endpoint).collect();
     let queues = endpoints.into_iter().filter_map(|endpoint| {
-        let telemetry = state.member(endpoint)?.telemetry();
+        let telemetry = state.replica(endpoint)?.telemetry();
         telemetry.report.filter(|_| telemetry.age <= Some(ttl))?.observation.queue_depth
     });
     let pending_requests = queues.map(u64::from).sum();

@@ -12,11 +12,11 @@ use warmroute_config::Config;
 use warmroute_engines::tokenize::{Tokenized, tokenize};
 use warmroute_tokenize::{ChatTokenizer, EncodeError, Hub, Loading};
 
-use super::Slot;
+use super::ProbePermit;
 use super::rejection::{Code, Rejection};
 use super::request;
 use crate::lock;
-use crate::replica::Member;
+use crate::replica::WatchedReplica;
 
 /// The configured tokenizers, by their source.
 pub(super) struct Tokenizers {
@@ -62,7 +62,7 @@ pub(super) enum TokenSource {
 
 pub(super) enum Encoder {
     Local(Arc<ChatTokenizer>),
-    Engine { member: Arc<Member>, timeout: Duration },
+    Engine { replica: Arc<WatchedReplica>, timeout: Duration },
 }
 
 impl Encoder {
@@ -77,29 +77,31 @@ impl Encoder {
     /// copies a prompt, so that too is done off the async threads.
     pub(super) async fn encode(
         &self,
-        slot: &Slot,
+        permit: &ProbePermit,
         body: impl FnOnce() -> Map<String, Value> + Send + 'static,
     ) -> Result<Option<Vec<u32>>, Rejection> {
         match self {
             Self::Local(tokenizer) => {
                 let tokenizer = tokenizer.clone();
                 let encode = move || tokenizer.encode(&request::chat(&body())?).map_err(rejection);
-                slot.run(encode).await?.map(Some)
+                permit.run(encode).await?.map(Some)
             }
-            Self::Engine { member, timeout } => ask_engine(member, *timeout, slot, body).await,
+            Self::Engine { replica, timeout } => ask_engine(replica, *timeout, permit, body).await,
         }
     }
 }
 
 async fn ask_engine(
-    member: &Member,
+    replica: &WatchedReplica,
     timeout: Duration,
-    slot: &Slot,
+    permit: &ProbePermit,
     body: impl FnOnce() -> Map<String, Value> + Send + 'static,
 ) -> Result<Option<Vec<u32>>, Rejection> {
-    let profile = member.profile();
-    let (Some(engine), Some(http)) = (profile.engine, member.connection()) else { return Ok(None) };
-    let chat = slot.run(move || {
+    let profile = replica.profile();
+    let (Some(engine), Some(http)) = (profile.engine, replica.connection()) else {
+        return Ok(None);
+    };
+    let chat = permit.run(move || {
         let mut body = body();
         // A model router may ask by a logical name, and send the served one only with the request.
         let mut names = profile.served_models.iter().chain(&profile.adapters);

@@ -20,7 +20,7 @@ const SETTLE: Duration = Duration::from_millis(20);
 const FIRST_RESTART_DELAY: Duration = Duration::from_millis(50);
 const LONGEST_RESTART_DELAY: Duration = Duration::from_secs(5);
 
-pub(crate) struct Follower {
+pub(crate) struct Controller {
     pub(crate) gateway: Gateway,
     setup: Setup,
     feeds: Feeds,
@@ -38,7 +38,7 @@ pub(crate) struct Follower {
     restart_delay: Duration,
 }
 
-impl Follower {
+impl Controller {
     pub(crate) async fn start(
         setup: Setup,
         mut feeds: Feeds,

@@ -6,7 +6,7 @@ use std::path::Path;
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
-pub(crate) trait Surroundings {
+pub(crate) trait Environment {
     fn variable(&self, name: &str) -> Option<String>;
     fn read(&self, path: &Path) -> io::Result<Vec<u8>>;
     fn exists(&self, path: &Path) -> bool;
@@ -34,7 +34,7 @@ pub(crate) trait Surroundings {
 /// The process's own environment and file system.
 pub(crate) struct Process;
 
-impl Surroundings for Process {
+impl Environment for Process {
     fn variable(&self, name: &str) -> Option<String> {
         std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
     }
