@@ -3,6 +3,7 @@
 
 mod backlog;
 mod feed;
+pub(crate) mod placeholders;
 mod session;
 pub(crate) mod watcher;
 

@@ -38,7 +38,6 @@ pub(crate) struct State {
     started: Instant,
     config: watch::Receiver<Arc<Config>>,
     fleet: watch::Sender<Arc<Fleet>>,
-    fleet_with_gaps: watch::Sender<Arc<Fleet>>,
     replicas: Mutex<Arc<Replicas>>,
     leader: AtomicBool,
     ready: watch::Sender<bool>,
@@ -61,7 +60,6 @@ impl State {
             started: Instant::now(),
             config,
             fleet: watch::Sender::default(),
-            fleet_with_gaps: watch::Sender::default(),
             replicas: Mutex::default(),
             leader: AtomicBool::new(false),
             ready: watch::Sender::new(false),
@@ -102,11 +100,6 @@ impl State {
 
     pub(crate) fn watch_fleet(&self) -> watch::Receiver<Arc<Fleet>> {
         self.fleet.subscribe()
-    }
-
-    /// The fleet as watchers get it: see [`crate::discovery::unlisted`].
-    pub(crate) fn watch_fleet_with_gaps(&self) -> watch::Receiver<Arc<Fleet>> {
-        self.fleet_with_gaps.subscribe()
     }
 
     pub(crate) fn replicas(&self) -> Vec<Arc<WatchedReplica>> {
@@ -156,11 +149,8 @@ impl State {
         self.problems.reporter()
     }
 
-    pub(crate) fn set_membership(&self, replicas: Replicas, fleet: Fleet, with_gaps: Fleet) {
+    pub(crate) fn set_membership(&self, replicas: Replicas, fleet: Fleet) {
         *lock(&self.replicas) = Arc::new(replicas);
-        if **self.fleet_with_gaps.borrow() != with_gaps {
-            self.fleet_with_gaps.send_replace(Arc::new(with_gaps));
-        }
         if **self.fleet.borrow() != fleet {
             self.decisions.label_by(&fleet);
             self.router().set_fleet(fleet.clone(), self.now());

@@ -67,8 +67,8 @@ pub(crate) fn build(
             adapters: model.adapters.clone(),
             catch_all: model.catch_all,
             prefill_sidecar: model.prefill_sidecar,
+            unlisted_refs: unlisted_refs(model, addresses),
             replicas: members.iter().flat_map(|member| member.replicas(&cordoned)).collect(),
-            ..Pool::default()
         };
         if model.catch_all {
             name_after_replicas(&mut pool, members, &mut taken);
@@ -114,6 +114,12 @@ fn members<'a>(
         members.push(PoolMember { profile: profile.unwrap_or_default(), backend, found, endpoint });
     }
     if known.is_empty() { unknown } else { known }
+}
+
+/// The refs whose source has never answered.
+fn unlisted_refs(model: &Model, addresses: &FoundBySource<'_>) -> Vec<String> {
+    let unlisted = model.backends.iter().filter(|backend| !addresses.contains_key(&backend.source));
+    unlisted.map(|backend| backend.name.clone()).collect()
 }
 
 fn found_for<'a>(backend: &Backend, addresses: &'a FoundBySource<'_>) -> &'a [Found] {
@@ -232,4 +238,19 @@ fn name_mismatches<'a>(
         format!("replica {endpoint} serves {served:?}, but clients will ask for {name:?} and bodies are not \
              rewritten: set {flag} to that name, or list the served name under `aliases`")
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_ref_that_lists_no_replica_is_not_unlisted() {
+        let refs = ["empty.invalid:1", "silent.invalid:1"].map(String::from);
+        let config = warmroute_config::from_backends(&refs).unwrap();
+        let [empty, silent] = &config.models[0].backends[..] else { panic!("two refs") };
+        let answers = HashMap::from([(&empty.source, Arc::default())]);
+        let pool = build(&config, &answers, |_| None).fleet.pools.remove(0);
+        assert_eq!((pool.replicas, pool.unlisted_refs), (vec![], vec![silent.name.clone()]));
+    }
 }

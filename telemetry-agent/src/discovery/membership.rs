@@ -12,7 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 use warmroute_config::{Backend, Config, Source};
 use warmroute_problems::Reporter;
 
-use super::{fleet, unlisted};
+use super::fleet;
 use crate::discovery::fleet::{Built, FoundBySource};
 use crate::discovery::source::{Discovery, Found};
 use crate::hub;
@@ -105,8 +105,7 @@ impl Membership {
             let joined = self.scraped.get(endpoint).filter(|scraped| scraped.has_joined(now));
             joined.map(|scraped| scraped.replica.profile())
         });
-        let with_gaps = unlisted::mark(fleet.clone(), config, &found);
-        self.state.set_membership(self.replicas(), fleet, with_gaps);
+        self.state.set_membership(self.replicas(), fleet);
         let silent = self.sources.iter().filter(|(_, discovery)| discovery.is_silent());
         faults.extend(
             silent.map(|(source, _)| format!("the replicas of {source} are not known yet")),

@@ -11,7 +11,7 @@ use tonic::Status;
 use warmroute_core::router::SHARDS;
 use warmroute_wire::v1::{AgentMessage, IndexShard, Observations};
 
-use super::{Link, SignalsSnapshot};
+use super::{Link, SignalsSnapshot, placeholders};
 use crate::state::State;
 
 /// Peers take a second of silence for a fault.
@@ -55,12 +55,12 @@ pub(super) async fn everything(state: &State, link: &Link, outbound: &Outbound) 
 
 /// Feeds a watcher until it leaves or the agent stops leading.
 pub(super) async fn fleet_only(state: &State, outbound: &Outbound) {
-    let mut fleet = state.watch_fleet_with_gaps();
+    let mut fleet = state.watch_fleet();
     let mut sent = None;
     let feed = async {
         while let Ok(slot) = outbound.reserve().await {
             let news = unsent(&mut sent, fleet.borrow_and_update().clone());
-            let news = news.map(|fleet| fleet.clone().into());
+            let news = news.map(|fleet| placeholders::add(fleet.clone()).into());
             slot.send(Ok(AgentMessage { fleet: news, ..AgentMessage::default() }));
             tokio::select! {
                 _ = fleet.changed() => {}
@@ -84,7 +84,7 @@ async fn while_leading(state: &State, outbound: &Outbound, feed: impl Future<Out
 /// `latest`, unless it is the one that was sent last.
 fn unsent<T>(sent: &mut Option<Arc<T>>, latest: Arc<T>) -> Option<&T> {
     let is_news = !sent.as_ref().is_some_and(|sent| Arc::ptr_eq(sent, &latest));
-    is_news.then(|| &**sent.insert(latest))
+    if is_news { Some(sent.insert(latest)) } else { None }
 }
 
 fn observations(snapshot: &SignalsSnapshot) -> Observations {
