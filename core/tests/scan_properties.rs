@@ -15,8 +15,10 @@ use warmroute_core::scan::Scanner;
 const APIS: &[Api] =
     &[Api::Chat, Api::Completions, Api::Responses, Api::Messages, Api::Embeddings, Api::Generate];
 const BODY_KEYS: &str = "model stream messages input prompt text_input system instructions tools \
-    functions cache_salt extra_key previous_response_id other";
-const INNER_WORDS: &str = "role content text type output image image_url cache_control user name";
+    functions cache_salt extra_key previous_response_id documents input_ids lora_path \
+    chat_template background conversation query input_suffix image_data other";
+const INNER_WORDS: &str = "role content text type output image image_url cache_control user name \
+    system function x-anthropic-billing-header";
 
 fn scan<'a>(api: Api, chunks: impl IntoIterator<Item = &'a [u8]>) -> RequestFacts {
     let mut scanner = Scanner::new(Some(api));
@@ -152,6 +154,51 @@ proptest! {
             prop_assert_eq!(facts.stream, parsed["stream"] == true);
             prop_assert!(facts.marks.is_sorted_by(|a, b| a.offset < b.offset));
             prop_assert_eq!(facts.marks.last().map_or(0, |mark| mark.offset), facts.prompt_bytes);
+        }
+    }
+
+    #[test]
+    fn a_native_body_scans_the_same_in_any_spelling_and_chunking(
+        mut body in body(),
+        seed: u64,
+        size in 1..40usize,
+    ) {
+        // No route takes two names for its inputs at once.
+        body.as_object_mut().unwrap().retain(|key, _| key != "input" && key != "prompt");
+        let native = |bytes: &[u8], size| {
+            let mut scanner = Scanner::for_path("/generate");
+            bytes.chunks(size).for_each(|chunk| scanner.feed(chunk));
+            scanner.finish()
+        };
+        let facts = native(&respelled(&body, seed), size);
+        prop_assert_eq!(&facts, &native(body.to_string().as_bytes(), usize::MAX));
+        prop_assert!(facts.marks.is_sorted_by(|a, b| a.offset < b.offset));
+        prop_assert!(facts.marks.iter().all(|mark| mark.offset <= facts.prompt_bytes));
+    }
+
+    #[test]
+    fn the_span_and_side_effects_are_those_of_serde_jsons_tree(
+        mut body in body(),
+        tools in vec(value(), 0..3),
+        seed: u64,
+        size in 1..40usize,
+    ) {
+        body["tools"] = tools.clone().into();
+        let mut spelled = respelled(&body, seed);
+        let mut scanner = Scanner::new(Some(Api::Responses));
+        spelled.chunks(size).for_each(|chunk| scanner.feed(chunk));
+
+        let is_set = |value: &Value| !value.is_null() && value != false;
+        let runs = |tool: &Value| tool["type"].as_str().is_some_and(|name| name != "function");
+        let effects = is_set(&body["background"]) || is_set(&body["conversation"]);
+        prop_assert_eq!(scanner.has_side_effects(), effects || tools.iter().any(runs));
+
+        prop_assert_eq!(scanner.model_span().is_some(), body["model"].is_string());
+        if let Some(span) = scanner.model_span() {
+            let mut expected: Value = serde_json::from_slice(&spelled).unwrap();
+            expected["model"] = "other".into();
+            spelled.splice(span, *b"\"other\"");
+            prop_assert_eq!(serde_json::from_slice::<Value>(&spelled).unwrap(), expected);
         }
     }
 

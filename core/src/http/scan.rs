@@ -4,10 +4,11 @@
 //! Marks follow what an engine would see, not how the client wrote it. Key order, white space,
 //! the spelling of escapes, null members and `cache_control` make no difference, and a string
 //! content equals one text part. Parts are hashed as they arrive and chained last, in the order
-//! salt, tools, system text, messages. The model is left for the router to mix in.
+//! salts, tools, system text, documents, messages. The model is left for the router to mix in.
 
 mod chain;
 mod digest;
+mod form;
 mod lexer;
 mod number;
 mod path;
@@ -17,46 +18,112 @@ mod slot;
 mod string;
 
 pub use path::classify;
+#[allow(unused_imports)]
+pub(crate) use path::{Operation, Work};
+
+use std::ops::Range;
 
 use crate::request::{Api, RequestFacts};
+use form::Form;
 use lexer::Lexer;
+use path::Format;
 use reader::Reader;
 
 /// The longest response id that can be followed to its replica.
 pub(crate) const MAX_ID_BYTES: usize = 1024;
+const MAX_MODEL_BYTES: usize = 256;
 
 /// Scans one request body. Time is linear in the body and memory is bounded: a body that nests
 /// deeper than 128 levels counts as malformed, a model's name is cut at 256 bytes, and marks thin
 /// out so that there are at most 4,096.
 #[derive(Debug)]
-pub struct Scanner {
-    lexer: Lexer,
-    reader: Reader,
+pub struct Scanner(Body);
+
+#[derive(Debug)]
+#[allow(clippy::large_enum_variant, reason = "nearly every body is JSON")]
+enum Body {
+    Json { lexer: Lexer, reader: Reader },
+    Form(Box<Form>),
 }
 
 impl Scanner {
     /// A scanner for a request to `api`. With none, it looks only for `model` and `stream`.
     pub fn new(api: Option<Api>) -> Self {
-        Self { lexer: Lexer::default(), reader: Reader::new(api) }
+        Self::json(api.map_or(Format::Unread, Format::Api))
+    }
+
+    /// A scanner for a request to `path`, which may be one of the engines' native routes.
+    pub fn for_path(path: &str) -> Self {
+        Self::for_operation(Operation::of(path))
+    }
+
+    pub(crate) fn for_operation(operation: Operation) -> Self {
+        Self::json(operation.format)
+    }
+
+    /// A scanner that looks for the fields `model` and `stream` in a multipart form, if that is
+    /// what a `content-type` header announces.
+    pub fn for_form(content_type: impl AsRef<[u8]>) -> Option<Self> {
+        Form::new(content_type.as_ref()).map(|form| Self(Body::Form(Box::new(form))))
+    }
+
+    fn json(format: Format) -> Self {
+        Self(Body::Json { lexer: Lexer::default(), reader: Reader::new(format) })
     }
 
     /// Takes the next bytes of the body.
     pub fn feed(&mut self, chunk: &[u8]) {
-        self.lexer.feed(chunk, &mut self.reader);
+        match &mut self.0 {
+            Body::Json { lexer, reader } => lexer.feed(chunk, reader),
+            Body::Form(form) => form.feed(chunk),
+        }
     }
 
     /// The body's `model`, once all of it has arrived.
     pub fn model(&self) -> Option<&str> {
-        self.reader.model()
+        match &self.0 {
+            Body::Json { reader, .. } => reader.model(),
+            Body::Form(form) => form.model(),
+        }
+    }
+
+    /// Where in the body the value of [`Scanner::model`] lies: with its quotes in JSON, and bare in
+    /// a form. If it is repeated, this is the last so far, since engines use the last.
+    pub fn model_span(&self) -> Option<Range<usize>> {
+        match &self.0 {
+            Body::Json { reader, .. } => reader.model_span(),
+            Body::Form(form) => form.model_span(),
+        }
+    }
+
+    /// Whether running the request twice could do harm. That is so of a Responses request that
+    /// runs in the background, joins a conversation or offers a tool that the server runs, and of
+    /// one that has not been read to its end.
+    pub fn has_side_effects(&self) -> bool {
+        match &self.0 {
+            Body::Json { lexer, reader } => {
+                reader.is_for_responses() && (reader.has_side_effects() || !lexer.ended())
+            }
+            Body::Form(_) => false,
+        }
     }
 
     /// What the body has shown so far. An unfinished body gives the marks up to here; a malformed
     /// one gives only the `model` and `stream` that came before the fault.
     pub fn finish(self) -> RequestFacts {
-        let facts = self.reader.finish();
-        if self.lexer.failed() {
-            return RequestFacts { model: facts.model, stream: facts.stream, ..Default::default() };
+        match self.0 {
+            Body::Json { lexer, reader } if lexer.failed() => {
+                let RequestFacts { model, stream, .. } = reader.finish();
+                RequestFacts { model, stream, ..Default::default() }
+            }
+            Body::Json { reader, .. } => reader.finish(),
+            Body::Form(form) => form.finish(),
         }
-        facts
     }
+}
+
+fn model_name(bytes: &[u8]) -> String {
+    let mut name = String::from_utf8_lossy(bytes).into_owned();
+    name.truncate(name.floor_char_boundary(MAX_MODEL_BYTES));
+    name
 }

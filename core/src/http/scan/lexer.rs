@@ -34,6 +34,9 @@ impl Literal {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum State {
     #[default]
+    Start,
+    /// With the count of its bytes seen.
+    InByteOrderMark(u8),
     Value,
     ValueOrClose,
     Key,
@@ -56,6 +59,10 @@ pub(super) struct Lexer {
     depth: u32,
     string: Decoder,
     number: Number,
+    /// Bytes fed so far.
+    offset: usize,
+    /// The offset of the last quote that opened a value.
+    string_start: usize,
 }
 
 impl Lexer {
@@ -63,8 +70,18 @@ impl Lexer {
         self.state == State::Failed
     }
 
+    /// Whether the document is whole.
+    pub(super) fn ended(&self) -> bool {
+        self.state == State::CommaOrClose && self.depth == 0
+    }
+
     pub(super) fn feed(&mut self, mut input: &[u8], reader: &mut Reader) {
-        let mut state = self.state;
+        self.offset = self.offset.saturating_add(input.len());
+        let mut state = match (self.state, input) {
+            (State::Start, [0xEF, ..]) => State::InByteOrderMark(0),
+            (State::Start, [_, ..]) => State::Value,
+            (state, _) => state,
+        };
         loop {
             state = match state {
                 State::InKey | State::InString => match (self.string.read(&mut input), state) {
@@ -73,7 +90,7 @@ impl Lexer {
                         skip(&mut input, b':', State::Value, State::Colon)
                     }
                     (Step::End(rest), _) => {
-                        reader.string(rest);
+                        reader.string(rest, self.string_start..self.offset - input.len());
                         State::CommaOrClose
                     }
                     (Step::Block(block), State::InKey) => {
@@ -111,6 +128,9 @@ impl Lexer {
                 _ => {
                     let Some((&byte, rest)) = input.split_first() else { break };
                     let next = self.punctuation(state, byte, reader);
+                    if next == State::InString {
+                        self.string_start = self.offset - input.len();
+                    }
                     if next != State::InNumber {
                         input = rest;
                     }
@@ -153,6 +173,10 @@ impl Lexer {
             (Value | ValueOrClose, b'n') => InLiteral(Literal::Null, 1),
             (Value | ValueOrClose, b'f') => InLiteral(Literal::False, 1),
             (Value | ValueOrClose, b't') => InLiteral(Literal::True, 1),
+            (InByteOrderMark(0), 0xEF) => InByteOrderMark(1),
+            (InByteOrderMark(1), 0xBB) => InByteOrderMark(2),
+            (InByteOrderMark(2), 0xBF) => Value,
+            (InByteOrderMark(_), _) => Failed,
             (_, b' ' | b'\n' | b'\r' | b'\t') => state,
             _ => Failed,
         }

@@ -2,6 +2,8 @@
 
 use std::mem::take;
 
+use memchr::memchr;
+
 use super::chain::Chain;
 use super::digest::Digest;
 use super::string::block_len;
@@ -10,9 +12,11 @@ use crate::request::RequestFacts;
 /// What a chat template puts around a message: about 4 tokens.
 const MESSAGE_BYTES: u32 = 16;
 
-/// The top-level fields that make up a prompt, in the order that they are chained.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The top-level fields that make up a prompt. The numbers of some are part of the hashes that all
+/// releases share, so new ones go last.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Section {
+    #[default]
     CacheSalt,
     ExtraKey,
     Tools,
@@ -20,14 +24,47 @@ pub(super) enum Section {
     System,
     /// Stands for the turns that the engine has stored.
     PreviousResponse,
+    Documents,
     Messages,
+    /// What comes before each input: a query to score them by, or the code before a gap.
+    Prefix,
     Inputs,
+    Suffix,
+    /// The client's own rendering of the text, which the engine takes in its place.
+    TokenIds,
+    Images,
+    Audio,
+    Video,
+    LoraPath,
+    Lora,
+    LoraRequest,
+    ChatTemplate,
+}
+
+const SECTIONS: usize = Section::ChatTemplate as usize + 1;
+
+/// The sections in the order that they are chained: salts, text, then token ids and media.
+const SALTS: &[Section] = {
+    use Section::*;
+    &[CacheSalt, ExtraKey, LoraPath, Lora, LoraRequest, ChatTemplate]
+};
+const TEXT: &[Section] = {
+    use Section::*;
+    &[Tools, Functions, System, PreviousResponse, Documents, Messages, Prefix, Inputs, Suffix]
+};
+const REST: &[Section] = &[Section::TokenIds, Section::Images, Section::Audio, Section::Video];
+
+#[derive(Debug, Default)]
+struct Filled {
+    chain: Chain,
+    /// How many separate inputs it holds.
+    inputs: u32,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Prompt {
-    sections: [Chain; Section::Inputs as usize + 1],
-    section: usize,
+    sections: [Filled; SECTIONS],
+    section: Section,
     /// The message or input being read. It joins its section when its role is sure to be known.
     part: Chain,
     role: Option<u64>,
@@ -35,19 +72,35 @@ pub(super) struct Prompt {
     text_bytes: u32,
     /// Token ids that do not yet fill a block.
     tokens: Vec<u8>,
-    inputs: u32,
+    /// The attribution lines in `part`, which engines drop if it proves to be a system message.
+    attribution: Option<Digest>,
 }
 
 impl Prompt {
     /// Starts a section. As in the engines' parsers, a repeated key replaces the earlier value.
     pub(super) fn begin(&mut self, section: Section) {
-        self.section = section as usize;
-        if let Some(chain) = self.sections.get_mut(self.section) {
-            *chain = Chain::default();
-        }
-        if section == Section::Inputs {
-            self.inputs = 0;
-        }
+        self.section = section;
+        self.take_section(section);
+    }
+
+    pub(super) fn section(&self) -> Section {
+        self.section
+    }
+
+    /// Whether no block of the current text has come yet.
+    #[inline]
+    pub(super) fn is_at_start_of_text(&self) -> bool {
+        self.text_bytes == 0
+    }
+
+    /// Sets aside the first line of a text's first block, and returns the rest.
+    #[cold]
+    pub(super) fn set_attribution_aside<'a>(&mut self, block: &'a [u8]) -> &'a [u8] {
+        let end = memchr(b'\n', block).map_or(block.len(), |end| end + 1);
+        let (line, rest) = block.split_at_checked(end).unwrap_or_default();
+        self.attribution.get_or_insert_default().push(Digest::of(line));
+        self.text_bytes = line.len() as u32;
+        rest
     }
 
     #[inline]
@@ -112,8 +165,14 @@ impl Prompt {
         tokens.clear();
         self.tokens = tokens;
         if !self.part.is_empty() {
-            self.inputs = self.inputs.saturating_add(1);
+            self.count_input();
             self.end_part();
+        }
+    }
+
+    fn count_input(&mut self) {
+        if let Some(section) = self.sections.get_mut(self.section as usize) {
+            section.inputs = section.inputs.saturating_add(1);
         }
     }
 
@@ -125,39 +184,63 @@ impl Prompt {
 
     #[inline]
     fn join_part(&mut self) {
-        if let Some(section) = self.sections.get_mut(self.section) {
-            section.total.push(Digest::new(self.role.take().unwrap_or_default(), 0));
-            section.append(&mut self.part);
+        let Some(Filled { chain, .. }) = self.sections.get_mut(self.section as usize) else {
+            return;
+        };
+        let role = self.role.take().unwrap_or_default();
+        chain.total.push(Digest::new(role, 0));
+        if let Some(lines) = self.attribution.take()
+            && role != Digest::of(b"system").hash
+        {
+            chain.total.push(lines);
         }
+        chain.append(&mut self.part);
+    }
+
+    fn filled(&self, section: Section) -> Option<&Filled> {
+        self.sections.get(section as usize).filter(|filled| !filled.chain.is_empty())
+    }
+
+    fn take_section(&mut self, section: Section) -> Filled {
+        self.sections.get_mut(section as usize).map(take).unwrap_or_default()
     }
 
     /// Chains the sections and fills in what `facts` says about the prompt.
     pub(super) fn finish(mut self, facts: &mut RequestFacts) {
+        use Section::*;
         if !self.part.is_empty() {
-            if self.section == Section::Inputs as usize {
-                self.inputs = self.inputs.saturating_add(1);
+            if matches!(self.section, Prefix | Inputs | Suffix | TokenIds) {
+                self.count_input();
             } else if self.role.is_none() {
                 // Its marks depend on a role that may be yet to come.
                 self.part.marks.clear();
             }
             self.join_part();
         }
+        facts.salted = self.filled(CacheSalt).or(self.filled(ExtraKey)).is_some();
+        // A lone query is read again with each input after the first.
+        let repeated_bytes = match (self.filled(Prefix), self.filled(Inputs)) {
+            (Some(Filled { chain, inputs: 1 }), Some(Filled { inputs, .. })) => {
+                chain.total.bytes.saturating_mul(inputs.saturating_sub(1))
+            }
+            _ => 0,
+        };
+        let text = if self.filled(TokenIds).is_some() { &[] } else { TEXT };
         let mut whole = Chain::default();
-        for (index, section) in self.sections.iter_mut().enumerate() {
-            if section.is_empty() {
+        for &section in SALTS.iter().chain(text).chain(REST) {
+            let Filled { mut chain, inputs } = self.take_section(section);
+            if chain.is_empty() {
                 continue;
             }
-            let is_salt = index <= Section::ExtraKey as usize;
-            facts.salted |= is_salt;
-            if is_salt || index == Section::PreviousResponse as usize {
-                whole.total.push(Digest::new(section.total.hash ^ index as u64, 0));
+            facts.batch |= inputs > 1;
+            if SALTS.contains(&section) || section == PreviousResponse {
+                whole.total.push(Digest::new(chain.total.hash ^ section as u64, 0));
             } else {
-                whole.append(section);
+                whole.append(&mut chain);
             }
         }
         facts.marks = whole.marks;
-        facts.prompt_bytes = whole.total.bytes;
+        facts.prompt_bytes = whole.total.bytes.saturating_add(repeated_bytes);
         facts.media = whole.total.media;
-        facts.batch = self.inputs > 1;
     }
 }

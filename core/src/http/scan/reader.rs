@@ -1,16 +1,19 @@
 //! Follows the lexer's events through a request, and hands each value to the prompt.
 
 use std::mem::{replace, take};
+use std::ops::Range;
 
-use super::MAX_ID_BYTES;
 use super::digest::{Digest, Type};
 use super::lexer::{Container, Literal};
 use super::number::Number;
-use super::prompt::Prompt;
+use super::path::Format;
+use super::prompt::{Prompt, Section};
 use super::slot::{self, Slot};
+use super::{MAX_ID_BYTES, model_name};
 use crate::request::{Api, RequestFacts, id_hash};
 
-const MAX_MODEL_BYTES: usize = 256;
+/// How many frames are around a tool: the document, the body and the list.
+const TOOL_DEPTH: usize = 3;
 
 /// Stand-ins for the keys of every message and part, which are too common to hash each time.
 const ROLE_KEY: Digest = Digest::new(1, 4);
@@ -24,7 +27,8 @@ enum Scope {
     #[default]
     Ignored,
     Body,
-    Messages,
+    /// A list whose every element is a part of the prompt, as messages are.
+    List,
     Message,
     SystemParts,
     Parts,
@@ -48,9 +52,17 @@ struct Frame {
     media: bool,
 }
 
+/// What a Responses request asks of the server besides a reply.
+#[derive(Debug, Default)]
+struct SideEffects {
+    background: bool,
+    conversation: bool,
+    server_tools: bool,
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Reader {
-    api: Option<Api>,
+    format: Format,
     top: Frame,
     /// The frames around `top`. The lexer bounds their number.
     outer: Vec<Frame>,
@@ -60,15 +72,35 @@ pub(super) struct Reader {
     name: Vec<u8>,
     prompt: Prompt,
     facts: RequestFacts,
+    model_span: Option<Range<usize>>,
+    effects: SideEffects,
 }
 
 impl Reader {
-    pub(super) fn new(api: Option<Api>) -> Self {
-        Self { api, outer: Vec::with_capacity(8), ..Self::default() }
+    pub(super) fn new(format: Format) -> Self {
+        let facts = RequestFacts {
+            stream: format == Format::Ollama,
+            batch: format == Format::ChatBatch,
+            ..RequestFacts::default()
+        };
+        Self { format, facts, outer: Vec::with_capacity(8), ..Self::default() }
     }
 
     pub(super) fn model(&self) -> Option<&str> {
         self.facts.model.as_deref()
+    }
+
+    pub(super) fn model_span(&self) -> Option<Range<usize>> {
+        self.model_span.clone()
+    }
+
+    pub(super) fn is_for_responses(&self) -> bool {
+        self.format == Format::Api(Api::Responses)
+    }
+
+    pub(super) fn has_side_effects(&self) -> bool {
+        let SideEffects { background, conversation, server_tools } = self.effects;
+        background || conversation || server_tools
     }
 
     pub(super) fn finish(mut self) -> RequestFacts {
@@ -84,7 +116,9 @@ impl Reader {
             (Slot::Content | Slot::Part, Object) => (Scope::Part, Slot::Value),
             (Slot::Content, Array) => (Scope::Parts, Slot::Part),
             (Slot::Body, Object) => (Scope::Body, Slot::Ignored),
-            (Slot::Messages, Array) => (Scope::Messages, Slot::Message),
+            (Slot::Messages, Array) => (Scope::List, Slot::Message),
+            (Slot::Documents, Array) => (Scope::List, Slot::Value),
+            (Slot::Media, Array) => (Scope::List, Slot::Media),
             (Slot::System, Array) => {
                 self.prompt.set_role(b"system");
                 (Scope::SystemParts, Slot::Part)
@@ -92,16 +126,19 @@ impl Reader {
             (Slot::InnerContent, Array) => (Scope::Array, Slot::InnerPart),
             (Slot::InnerContent | Slot::InnerPart, Object) => (Scope::InnerPart, Slot::Value),
             (Slot::Inputs | Slot::Input, Array) => (Scope::Inputs, Slot::Input),
-            (Slot::Body | Slot::Ignored | Slot::Model | Slot::Stream, _) => {
-                (Scope::Ignored, Slot::Ignored)
+            // A document to score may hold media.
+            (Slot::Inputs | Slot::Input, Object) if self.format == Format::Native => {
+                (Scope::InnerPart, Slot::Value)
             }
+            (slot, _) if slot.is_unhashed() => (Scope::Ignored, Slot::Ignored),
             (_, Object) => (Scope::Object, Slot::Value),
             (_, Array) => (Scope::Array, Slot::Value),
         };
         if scope == Scope::Part {
             self.prompt.between_contents();
         }
-        self.outer.push(replace(&mut self.top, Frame { scope, next, ..Frame::default() }));
+        let media = self.top.next == Slot::Media;
+        self.outer.push(replace(&mut self.top, Frame { scope, next, media, ..Frame::default() }));
     }
 
     #[inline]
@@ -117,7 +154,7 @@ impl Reader {
             Scope::Inputs => self.prompt.end_input(),
             Scope::Object | Scope::InnerPart => self.value(contents.sealed(Type::Object)),
             Scope::Array => self.value(contents.sealed(Type::Array)),
-            Scope::Ignored | Scope::Body | Scope::Messages | Scope::Parts | Scope::Part => {}
+            Scope::Ignored | Scope::Body | Scope::List | Scope::Parts | Scope::Part => {}
         }
     }
 
@@ -163,17 +200,27 @@ impl Reader {
                 self.top.media_key = slot::names_media(name);
                 Slot::Value
             }
+            (Scope::Object, b"type") if self.is_in_responses_tool() => Slot::ToolType,
             _ => Slot::Value,
         }
     }
 
+    fn is_in_responses_tool(&self) -> bool {
+        self.outer.len() == TOOL_DEPTH
+            && self.prompt.section() == Section::Tools
+            && self.is_for_responses()
+    }
+
     fn body_field(&mut self, name: &[u8]) -> Slot {
-        let (slot, section) = slot::of_body_field(self.api, name);
+        let (slot, section) = slot::of_body_field(self.format, name);
         if let Some(section) = section {
             self.prompt.begin(section);
         }
         match slot {
-            Slot::Model => self.facts.model = None,
+            Slot::Model => (self.facts.model, self.model_span) = (None, None),
+            Slot::Background => self.effects.background = true,
+            Slot::Conversation => self.effects.conversation = true,
+            _ if section == Some(Section::Tools) => self.effects.server_tools = false,
             Slot::Stream => self.facts.stream = false,
             Slot::PreviousResponse => self.facts.previous_response = None,
             _ => {}
@@ -183,38 +230,44 @@ impl Reader {
 
     pub(super) fn string_block(&mut self, block: &[u8]) {
         match self.top.next {
-            Slot::Body | Slot::Ignored | Slot::Stream => {}
             Slot::Model | Slot::PreviousResponse => self.extend_name(block),
-            Slot::Role | Slot::Type | Slot::InnerContent | Slot::InnerPart | Slot::Value => {
-                self.blocks.push(Digest::of(block));
-            }
-            slot => {
+            Slot::Inputs | Slot::Input => self.prompt.text_block(Digest::of(block)),
+            slot @ (Slot::Messages
+            | Slot::Message
+            | Slot::System
+            | Slot::Content
+            | Slot::Part
+            | Slot::Text) => {
                 self.imply_role(slot);
-                self.prompt.text_block(Digest::of(block));
+                if let Some(block) = self.without_attribution(block) {
+                    self.prompt.text_block(Digest::of(block));
+                }
             }
+            slot if slot.is_unhashed() => {}
+            _ => self.blocks.push(Digest::of(block)),
         }
     }
 
+    /// Takes the end of a string that lies at `span` in the body.
     #[inline]
-    pub(super) fn string(&mut self, rest: &[u8]) {
+    pub(super) fn string(&mut self, rest: &[u8], span: Range<usize>) {
         let short = self.blocks.bytes == 0;
         match self.top.next {
-            Slot::Content | Slot::Part | Slot::Text => self.prompt.end_text(rest),
+            Slot::Content | Slot::Part | Slot::Text => self.end_text(rest),
             Slot::Role if short => self.prompt.set_role(rest),
             Slot::Type if short && slot::is_default_type(rest) => {}
-            _ => self.other_string(rest, short),
+            _ => self.other_string(rest, short, span),
         }
     }
 
-    fn other_string(&mut self, rest: &[u8], short: bool) {
+    fn other_string(&mut self, rest: &[u8], short: bool, span: Range<usize>) {
         match self.top.next {
-            Slot::Body | Slot::Ignored | Slot::Stream => {}
             Slot::Model => {
                 self.extend_name(rest);
-                let mut model = String::from_utf8_lossy(&take(&mut self.name)).into_owned();
-                model.truncate(model.floor_char_boundary(MAX_MODEL_BYTES));
-                self.facts.model = Some(model);
+                self.facts.model = Some(model_name(&take(&mut self.name)));
+                self.model_span = Some(span);
             }
+            slot if slot.is_unhashed() => {}
             Slot::PreviousResponse => {
                 self.extend_name(rest);
                 let id = take(&mut self.name);
@@ -224,7 +277,7 @@ impl Reader {
             }
             slot @ (Slot::Messages | Slot::Message | Slot::System) => {
                 self.imply_role(slot);
-                self.prompt.end_text(rest);
+                self.end_text(rest);
                 self.prompt.end_message(Digest::default());
             }
             Slot::Inputs | Slot::Input => {
@@ -237,13 +290,40 @@ impl Reader {
                 parts.push(part.sealed(Type::Object));
                 self.value(parts.sealed(Type::Array));
             }
+            Slot::Media => {
+                let string = self.whole_string(rest);
+                self.value(string.priced_as_media());
+            }
             slot => {
+                self.effects.server_tools |=
+                    slot == Slot::ToolType && !(short && slot::is_client_tool(rest));
                 let is_part = matches!(self.top.scope, Scope::Part | Scope::InnerPart);
                 self.top.media |= is_part && slot == Slot::Type && short && slot::names_media(rest);
                 let string = self.whole_string(rest);
                 self.value(string);
             }
         }
+    }
+
+    #[inline]
+    fn end_text(&mut self, rest: &[u8]) {
+        if let Some(rest) = self.without_attribution(rest) {
+            self.prompt.end_text(rest);
+        }
+    }
+
+    /// What engines keep of a piece of a message's text. They drop all of a system block that opens
+    /// with Claude Code's attribution, and vLLM drops that line from any other system text.
+    #[inline]
+    fn without_attribution<'a>(&mut self, piece: &'a [u8]) -> Option<&'a [u8]> {
+        if !(slot::is_attribution(piece) && self.prompt.is_at_start_of_text()) {
+            return Some(piece);
+        }
+        if self.outer.last().is_some_and(|list| list.scope == Scope::SystemParts) {
+            self.top.next = Slot::Ignored;
+            return None;
+        }
+        Some(self.prompt.set_attribution_aside(piece))
     }
 
     #[inline]
@@ -257,6 +337,8 @@ impl Reader {
     pub(super) fn literal(&mut self, literal: Literal) {
         match (self.top.next, literal) {
             (Slot::Stream, _) => self.facts.stream = literal == Literal::True,
+            (Slot::Background, _) => self.effects.background = literal == Literal::True,
+            (Slot::Conversation, _) => self.effects.conversation = literal == Literal::True,
             (_, Literal::Null) if self.top.scope != Scope::Array => {}
             _ => self.value(Digest::new(literal as u64, 2).sealed(Type::Literal)),
         }
@@ -264,7 +346,7 @@ impl Reader {
 
     /// Takes a value that is hashed whole.
     fn value(&mut self, value: Digest) {
-        if matches!(self.top.next, Slot::Body | Slot::Ignored | Slot::Model | Slot::Stream) {
+        if self.top.next.is_unhashed() {
             return;
         }
         match self.top.scope {
@@ -273,12 +355,16 @@ impl Reader {
                 self.top.media |= self.top.media_key;
             }
             Scope::Array => self.top.contents.push(value),
+            Scope::Inputs if self.format == Format::Native => {
+                self.prompt.add(value);
+                self.prompt.end_input();
+            }
             Scope::SystemParts | Scope::Parts | Scope::Inputs => self.prompt.add(value),
-            Scope::Body | Scope::Messages if !value.is_blank() => {
+            Scope::Body | Scope::List if !value.is_blank() => {
                 self.prompt.add(value);
                 self.prompt.end_part();
             }
-            Scope::Body | Scope::Messages | Scope::Ignored => {}
+            Scope::Body | Scope::List | Scope::Ignored => {}
         }
     }
 
