@@ -10,11 +10,16 @@ use warmroute_core::scan::classify;
 use warmroute_core::usage::UsageReader;
 
 use crate::replica::{self, Replica, Spec};
+use crate::report::{Fate, Record, Report};
 use crate::summary::{Sample, Summary};
 use crate::workload::{Form, Request, Workload};
 
 /// How long a reply may stay silent, in simulated seconds, before it counts as failed.
 const PATIENCE_SECONDS: f64 = 600.0;
+
+const CLASS: &str = "x-warmroute-class";
+const TENANT: &str = "x-warmroute-tenant";
+const QUEUE_MS: &str = "x-warmroute-queue-ms";
 
 /// Starts the cold, simulated vLLM replicas that `workload` is meant for.
 pub fn spawn_fleet(workload: &Workload, spec: &Spec) -> std::io::Result<Vec<Replica>> {
@@ -57,6 +62,12 @@ pub struct Outcome {
 impl Drive {
     /// Sends every request when it is due and its previous turn has ended.
     pub async fn run(self, workload: Arc<Workload>) -> Result<Outcome, reqwest::Error> {
+        let report = self.play(workload).await?;
+        Ok(Outcome { summary: report.figures().summary, error: report.error().map(str::to_owned) })
+    }
+
+    /// As [`Self::run`], but keeps what came of each request.
+    pub async fn play(self, workload: Arc<Workload>) -> Result<Report, reqwest::Error> {
         let client = client(Duration::from_secs_f64(PATIENCE_SECONDS / self.speedup))?;
         let start = Instant::now();
         let due = workload.schedule(self.rate * self.speedup);
@@ -64,6 +75,7 @@ impl Drive {
             due: due.into_iter().map(|at| start + Duration::from_secs_f64(at)).collect(),
             next_turns: workload.next_turns(),
             drive: self,
+            start,
             workload,
             client,
         });
@@ -74,17 +86,7 @@ impl Drive {
                 sessions.spawn(Arc::clone(&run).session(position));
             }
         }
-        let (mut samples, mut failed, mut error) = (Vec::new(), 0, None);
-        for result in sessions.join_all().await.into_iter().flatten() {
-            match result {
-                Ok(sample) => samples.push(sample),
-                Err(cause) => {
-                    failed += 1;
-                    error.get_or_insert_with(|| format!("{cause:#}"));
-                }
-            }
-        }
-        Ok(Outcome { summary: Summary::of(samples, failed), error })
+        Ok(Report { records: sessions.join_all().await.into_iter().flatten().collect() })
     }
 }
 
@@ -92,41 +94,73 @@ struct Run {
     drive: Drive,
     workload: Arc<Workload>,
     client: reqwest::Client,
+    start: Instant,
     due: Vec<Instant>,
     next_turns: Vec<Option<usize>>,
 }
 
 impl Run {
-    async fn session(self: Arc<Self>, first: usize) -> Vec<anyhow::Result<Sample>> {
-        let mut results = Vec::new();
-        let mut turn = Some(first);
+    async fn session(self: Arc<Self>, first: usize) -> Vec<Record> {
+        let mut records = Vec::new();
+        let (mut turn, mut ready) = (Some(first), self.start);
         while let Some(position) = turn {
-            sleep_until(self.due[position]).await;
             let request = &self.workload.requests[position];
+            let pause = Duration::from_secs_f64(request.pause_seconds / self.drive.speedup);
+            let due = self.due[position].max(ready + pause);
+            if request.stop_seconds.is_some_and(|stop| self.seconds(due - self.start) >= stop) {
+                break;
+            }
+            sleep_until(due).await;
             let gateways = &self.drive.gateways;
-            let draw = fastrand::Rng::with_seed(position as u64).usize(..gateways.len());
-            let to = request.bypass.map_or(gateways[draw], |replica| self.drive.replicas[replica]);
-            let result = self.send(request, to).await;
+            let gateway = gateways[crate::fleet::spray(position, gateways.len())];
+            let to = request.bypass.map_or(gateway, |replica| self.drive.replicas[replica]);
+            let mut record = Record::sent(request, self.seconds(self.start.elapsed()));
+            let fate = self.send(request, to, &mut record).await;
+            record.fate = fate.unwrap_or_else(|cause| Fate::Failed(format!("{cause:#}")));
+            ready = Instant::now();
+            record.ended_seconds = self.seconds(ready - self.start);
             if request.bypass.is_none() {
-                results.push(result);
+                records.push(record);
             }
             turn = self.next_turns[position];
         }
-        results
+        records
     }
 
-    async fn send(&self, request: &Request, to: SocketAddr) -> anyhow::Result<Sample> {
+    /// A real time in simulated seconds.
+    fn seconds(&self, time: Duration) -> f64 {
+        time.as_secs_f64() * self.drive.speedup
+    }
+
+    async fn send(
+        &self,
+        request: &Request,
+        to: SocketAddr,
+        record: &mut Record,
+    ) -> anyhow::Result<Fate> {
         let path = self.drive.form.path();
-        let post = self
+        let mut post = self
             .client
             .post(format!("http://{to}{path}"))
             .header(http::header::CONTENT_TYPE, "application/json")
             .body(request.body(self.drive.form));
+        if let Some(class) = request.class {
+            post = post.header(CLASS, class);
+        }
+        if let Some(tenant) = request.tenant {
+            post = post.header(TENANT, tenant.name);
+        }
         let sent = Instant::now();
-        let elapsed = || sent.elapsed().as_secs_f64() * self.drive.speedup;
+        let elapsed = || self.seconds(sent.elapsed());
         let mut response = post.send().await?;
+        let held = response.headers().get(QUEUE_MS).and_then(|ms| ms.to_str().ok()?.parse().ok());
+        record.wait_seconds = self.seconds(Duration::from_millis(held.unwrap_or_default()));
         let status = response.status();
-        anyhow::ensure!(status.is_success(), "{status}: {:.200}", response.text().await?);
+        if !status.is_success() {
+            let cause = format!("{status}: {:.200}", response.text().await?);
+            let shed = status == http::StatusCode::TOO_MANY_REQUESTS;
+            return Ok(if shed { Fate::Shed(cause) } else { Fate::Failed(cause) });
+        }
 
         let mut reader = UsageReader::new(classify(path).0);
         let mut ttft_seconds = None;
@@ -142,11 +176,11 @@ impl Run {
             request.output_tokens,
             usage.output_tokens
         );
-        Ok(Sample {
+        Ok(Fate::Served(Sample {
             ttft_seconds: ttft_seconds.unwrap_or_else(elapsed),
             e2e_seconds: elapsed(),
             prompt_tokens: usage.prompt_tokens.unwrap_or_default(),
             cached_tokens: usage.cached_tokens.unwrap_or_default(),
-        })
+        }))
     }
 }

@@ -300,15 +300,15 @@ impl Engine {
         self.cache.held() as f64 / self.cache.capacity().max(1) as f64
     }
 
-    /// How many leading blocks of a prompt are in the first tier now.
-    pub(crate) fn cached_blocks(&self, blocks: &[u64]) -> usize {
-        self.cache.resident(blocks)
+    /// How many leading blocks of a prompt are in either tier now.
+    pub(crate) fn reusable_blocks(&self, blocks: &[u64]) -> usize {
+        self.cache.find(blocks).blocks
     }
 
     /// Prompt tokens that no step has been given yet, less those that are cached.
     pub(crate) fn backlog_tokens(&self) -> u64 {
         let waiting = self.waiting.iter().map(|waiting| {
-            let cached = self.cached_blocks(&waiting.job.blocks) as u32 * self.costs.block_tokens;
+            let cached = self.reusable_blocks(&waiting.job.blocks) as u32 * self.costs.block_tokens;
             waiting.tokens().saturating_sub(cached)
         });
         let running = self.running.iter().map(|running| running.unfilled);

@@ -1,19 +1,20 @@
 //! A fleet of engines in virtual time, behind one routing rule. A seed fixes the whole run.
 
+mod holding;
 mod prefixes;
 mod rivals;
+mod run;
 mod warmroute;
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
-
+use warmroute_core::change::Change;
 use warmroute_core::request::{Api, RequestFacts};
 use warmroute_core::scan::Scanner;
-use warmroute_core::settings::Weights;
+use warmroute_core::settings::{Settings, Weights};
 
-use crate::engine::{Costs, Engine, Job, Token, chain_blocks};
-use crate::summary::{Sample, Summary};
-use crate::workload::{BYTES_PER_TOKEN, Form, Workload};
+use crate::engine::{Costs, Engine, Token, chain_blocks};
+use crate::report::Report;
+use crate::summary::Summary;
+use crate::workload::{BYTES_PER_TOKEN, Form, Request, Tenant, Workload};
 
 /// Tokens in a block. It is what llm-d's index uses, and a run costs a quarter of one with 16.
 pub const BLOCK_TOKENS: u32 = 64;
@@ -49,24 +50,126 @@ impl Rule {
     }
 }
 
+/// The gateways in front of the fleet.
+#[derive(Clone, Debug)]
+pub struct Setup {
+    /// How they pick.
+    pub rule: Rule,
+    /// Whether they hold requests while the fleet is busy, if the rule can.
+    pub queue: bool,
+    /// How many there are. Each request goes to one at random. Only warmroute's share what they do.
+    pub gateways: usize,
+    /// What [`Rule::Warmroute`] is configured with.
+    pub settings: Settings,
+    /// Seeds the rule's random draws.
+    pub seed: u64,
+}
+
+impl Setup {
+    /// One gateway, as the rule's product is by default: only warmroute's queue is on.
+    pub fn new(rule: Rule, seed: u64) -> Self {
+        let queue = rule == Rule::Warmroute;
+        Self { rule, queue, gateways: 1, settings: Settings::default(), seed }
+    }
+
+    pub(crate) fn weighted(rule: Rule, weights: Weights, seed: u64) -> Self {
+        Self { settings: Settings { weights, ..Settings::default() }, ..Self::new(rule, seed) }
+    }
+
+    /// This, and then the same with its queue switched the other way if the rule has one.
+    pub fn both_ways(self) -> Vec<Self> {
+        let has_queue = self.rule == Rule::Warmroute || holding::Gate::of(self.rule).is_some();
+        let other = has_queue.then(|| Self { queue: !self.queue, ..self.clone() });
+        std::iter::once(self).chain(other).collect()
+    }
+
+    /// The rule's name, and what sets it apart from [`Self::new`].
+    pub fn name(&self) -> String {
+        let queue = match (self.rule == Rule::Warmroute, self.queue) {
+            (true, false) => ", no queue",
+            (false, true) => ", queue",
+            _ => "",
+        };
+        match self.gateways {
+            ..=1 => format!("{}{queue}", self.rule.name()),
+            count => format!("{}-x{count}{queue}", self.rule.name()),
+        }
+    }
+}
+
+/// The gateway, of `gateways`, that gets the request at `position`.
+pub(crate) fn spray(position: usize, gateways: usize) -> usize {
+    fastrand::Rng::with_seed(position as u64).usize(..gateways)
+}
+
 /// A request, as rules see it.
 struct Prompt {
     /// Its position in the workload.
     id: usize,
     tokens: u32,
     blocks: Vec<u64>,
+    /// The blocks that its reply will fill, if the engines cache replies. No rule can know them.
+    reply_blocks: Vec<u64>,
     facts: RequestFacts,
+    class: Option<&'static str>,
+    tenant: Option<Tenant>,
 }
 
-/// A rule at work.
+impl Prompt {
+    /// Writes out the request and passes it through the filter's own scanner.
+    fn new(id: usize, request: &Request, costs: &Costs) -> Self {
+        let mut scanner = Scanner::new(Some(Api::Chat));
+        scanner.feed(&request.body(Form::Chat));
+        let mut text = request.text();
+        if costs.caches_replies {
+            request.reply().write(&mut text);
+        }
+        let tokens = request.prompt_tokens();
+        let mut blocks = chain_blocks(0, &text, BLOCK_TOKENS as usize * BYTES_PER_TOKEN);
+        let reply_blocks = blocks.split_off((tokens / BLOCK_TOKENS) as usize);
+        let Request { class, tenant, .. } = *request;
+        Self { id, tokens, blocks, reply_blocks, facts: scanner.finish(), class, tenant }
+    }
+}
+
+/// What a gateway does with a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Verdict {
+    Send {
+        replica: usize,
+        /// The prompt tokens that it expects the replica to hold.
+        predicted_tokens: u32,
+    },
+    Shed,
+}
+
+/// A request that a gateway has stopped holding.
+struct Released {
+    id: usize,
+    verdict: Verdict,
+}
+
+/// One gateway at work.
 trait Picker {
-    fn pick(&mut self, prompt: &Prompt, engines: &[Engine], now: Micros) -> usize;
-    /// Called for the first token of each reply.
+    /// Without a verdict, the gateway holds the request until it gives one in [`Self::release`].
+    fn arrive(&mut self, prompt: &Prompt, engines: &[Engine], now: Micros) -> Option<Verdict>;
+    /// The next held request to let go. While the gateway holds any, this is called after each of
+    /// the other methods, until it gives `None`.
+    fn release(&mut self, _: &[Prompt], _: &[Engine], _now: Micros) -> Option<Released> {
+        None
+    }
+    /// Called for the first token of each reply; just before its end if it is not streamed.
     fn first_token(&mut self, prompt: &Prompt, replica: usize, now: Micros);
-    /// Called once for each pick; without a token when the engine refused the request.
+    /// Called once for each request sent; without a token when the engine refused it.
     fn finish(&mut self, prompt: &Prompt, replica: usize, last: Option<Token>, now: Micros);
-    /// Reads the engines' metrics. Returns when to do so again, if ever.
+    /// Reads the engines' metrics and lets time pass. Returns when to do so again, if ever.
     fn scrape(&mut self, engines: &[Engine], now: Micros) -> Option<Micros>;
+    /// What it has to tell the other gateways since the last call.
+    fn take_changes(&mut self) -> Vec<Change> {
+        Vec::new()
+    }
+    /// Takes in what another gateway told.
+    fn hear(&mut self, _: &[Change], _now: Micros) {}
 }
 
 /// A workload made ready to run under any rule and at any rate.
@@ -80,13 +183,8 @@ pub struct VirtualFleet {
 impl VirtualFleet {
     /// Writes out each request and passes it through the filter's own scanner.
     pub fn new(workload: Workload, costs: Costs) -> Self {
-        let block_bytes = BLOCK_TOKENS as usize * BYTES_PER_TOKEN;
-        let prompts = workload.requests.iter().enumerate().map(|(id, request)| {
-            let mut scanner = Scanner::new(Some(Api::Chat));
-            scanner.feed(&request.body(Form::Chat));
-            let blocks = chain_blocks(0, &request.text(), block_bytes);
-            Prompt { id, tokens: request.prompt_tokens(), blocks, facts: scanner.finish() }
-        });
+        let prompts = workload.requests.iter().enumerate();
+        let prompts = prompts.map(|(id, request)| Prompt::new(id, request, &costs));
         Self {
             prompts: prompts.collect(),
             next_turns: workload.next_turns(),
@@ -108,143 +206,24 @@ impl VirtualFleet {
     /// Runs the workload on cold replicas at `rate` requests a second. Only [`Rule::Warmroute`]
     /// reads `weights`.
     pub fn run(&self, rule: Rule, rate: f64, weights: Weights, seed: u64) -> Summary {
+        self.play(&Setup::weighted(rule, weights, seed), rate).figures().summary
+    }
+
+    /// Runs the workload on cold replicas at `rate` requests a second, and keeps what came of each.
+    pub fn play(&self, setup: &Setup, rate: f64) -> Report {
         let replicas = self.workload.speeds.len();
-        let picker: Box<dyn Picker> = match rule {
-            Rule::Warmroute => Box::new(warmroute::Gateway::new(replicas, weights, seed)),
-            rival => Box::new(rivals::Rival::new(rival, replicas, self.costs, seed)),
-        };
-        let engine = |&speed| Engine::new(self.costs.sped_up(speed));
-        let due = self.workload.schedule(rate).into_iter().map(|at| (at * 1e6) as Micros);
-        let run = Run {
-            fleet: self,
-            picker,
-            engines: self.workload.speeds.iter().map(engine).collect(),
-            stepping: vec![false; replicas],
-            events: BinaryHeap::new(),
-            due: due.collect(),
-            ttft: vec![0; self.prompts.len()],
-            samples: Vec::new(),
-            failed: 0,
-        };
-        run.finish()
-    }
-}
-
-/// Events of one instant happen in this order.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Event {
-    Scrape,
-    StepEnds(usize),
-    Arrives(usize),
-    StepBegins(usize),
-}
-
-struct Run<'a> {
-    fleet: &'a VirtualFleet,
-    picker: Box<dyn Picker>,
-    engines: Vec<Engine>,
-    stepping: Vec<bool>,
-    events: BinaryHeap<Reverse<(Micros, Event)>>,
-    /// When each request is, or was, sent.
-    due: Vec<Micros>,
-    ttft: Vec<Micros>,
-    samples: Vec<Sample>,
-    failed: usize,
-}
-
-impl Run<'_> {
-    fn finish(mut self) -> Summary {
-        let requests = self.fleet.workload.requests.iter().enumerate();
-        let mut openers = requests.filter(|(_, request)| request.after.is_none()).map(|(id, _)| id);
-        // Only the next opener is queued, which keeps the heap small.
-        let mut queue_opener = |run: &mut Self| {
-            run.events.extend(openers.next().map(|id| Reverse((run.due[id], Event::Arrives(id)))));
-        };
-        queue_opener(&mut self);
-        self.events.push(Reverse((0, Event::Scrape)));
-        let mut tokens = Vec::new();
-        while let Some(Reverse((now, event))) = self.events.pop() {
-            match event {
-                Event::Scrape if self.events.is_empty() => {}
-                Event::Scrape => {
-                    let next = self.picker.scrape(&self.engines, now);
-                    self.events.extend(next.map(|next| Reverse((next, Event::Scrape))));
-                }
-                Event::Arrives(id) => {
-                    self.arrive(id, now);
-                    if self.fleet.workload.requests[id].after.is_none() {
-                        queue_opener(&mut self);
-                    }
-                }
-                Event::StepBegins(replica) => self.begin_step(replica, now),
-                Event::StepEnds(replica) => {
-                    self.engines[replica].end_step(|token| {
-                        if token.index == 0 || token.last {
-                            tokens.push(token);
-                        }
-                    });
-                    tokens.drain(..).for_each(|token| self.deliver(token, replica, now));
-                    self.begin_step(replica, now);
-                }
+        let rival = |nth: usize| -> Box<dyn Picker> {
+            let seed = setup.seed.wrapping_add(nth as u64);
+            let rival = rivals::Rival::new(setup.rule, replicas, self.costs, seed);
+            match holding::Gate::of(setup.rule).filter(|_| setup.queue) {
+                Some(gate) => Box::new(holding::Holding::new(rival, gate)),
+                None => Box::new(rival),
             }
-        }
-        Summary::of(self.samples, self.failed)
-    }
-
-    fn arrive(&mut self, id: usize, now: Micros) {
-        let (request, prompt) = (&self.fleet.workload.requests[id], &self.fleet.prompts[id]);
-        let replica =
-            request.bypass.unwrap_or_else(|| self.picker.pick(prompt, &self.engines, now));
-        let job = Job {
-            id: id as u64,
-            blocks: prompt.blocks.clone(),
-            prompt_tokens: prompt.tokens,
-            output_tokens: request.output_tokens,
         };
-        if self.engines[replica].submit(job).is_err() {
-            if request.bypass.is_none() {
-                self.failed += 1;
-                self.picker.finish(prompt, replica, None, now);
-            }
-            self.queue_next_turn(id, now);
-        } else if !std::mem::replace(&mut self.stepping[replica], true) {
-            self.events.push(Reverse((now, Event::StepBegins(replica))));
-        }
-    }
-
-    fn begin_step(&mut self, replica: usize, now: Micros) {
-        let step = self.engines[replica].begin_step();
-        self.stepping[replica] = step.is_some();
-        let end = step.map(|step| now + step.as_micros() as Micros);
-        self.events.extend(end.map(|end| Reverse((end, Event::StepEnds(replica)))));
-    }
-
-    fn deliver(&mut self, token: Token, replica: usize, now: Micros) {
-        let id = token.job as usize;
-        if self.fleet.workload.requests[id].bypass.is_some() {
-            return;
-        }
-        let prompt = &self.fleet.prompts[id];
-        if token.index == 0 {
-            self.ttft[id] = now - self.due[id];
-            self.picker.first_token(prompt, replica, now);
-        }
-        if token.last {
-            self.picker.finish(prompt, replica, Some(token), now);
-            self.samples.push(Sample {
-                ttft_seconds: self.ttft[id] as f64 / 1e6,
-                e2e_seconds: (now - self.due[id]) as f64 / 1e6,
-                prompt_tokens: prompt.tokens,
-                cached_tokens: token.cached_tokens,
-            });
-            self.queue_next_turn(id, now);
-        }
-    }
-
-    fn queue_next_turn(&mut self, id: usize, now: Micros) {
-        if let Some(next) = self.fleet.next_turns[id] {
-            self.due[next] = self.due[next].max(now);
-            self.events.push(Reverse((self.due[next], Event::Arrives(next))));
-        }
+        let gateways = match setup.rule {
+            Rule::Warmroute => warmroute::gateways(setup, &self.workload),
+            _ => (0..setup.gateways.max(1)).map(rival).collect(),
+        };
+        run::Run::new(self, gateways, rate).finish()
     }
 }

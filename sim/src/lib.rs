@@ -1,11 +1,15 @@
 //! Simulated replicas, workloads and the virtual-time fleet.
 
+pub mod capacity;
 pub mod drive;
 pub mod engine;
 pub mod fleet;
 mod lru;
+mod parallel;
 pub mod plot;
 pub mod replica;
+pub mod report;
+pub mod scenario;
 pub mod summary;
 pub mod sweep;
 pub mod workload;

@@ -42,7 +42,7 @@ impl Summary {
         samples.sort_by(|a, b| a.ttft_seconds.total_cmp(&b.ttft_seconds));
         let served = samples.len();
         let mean = |of: fn(&Sample) -> f64| samples.iter().map(of).sum::<f64>() / served as f64;
-        let percentile = |rank: usize| samples[(served * rank).div_ceil(100) - 1].ttft_seconds;
+        let percentile = |rank: usize| ttft_percentile(&samples, rank);
         Self {
             served,
             failed,
@@ -67,6 +67,12 @@ impl Summary {
             self.failed.to_string(),
         ]
     }
+}
+
+/// By nearest rank, of samples in order of that time; 0 if there are none.
+pub(crate) fn ttft_percentile(sorted: &[Sample], rank: usize) -> f64 {
+    let at = (sorted.len() * rank).div_ceil(100).saturating_sub(1);
+    sorted.get(at).map_or(0.0, |sample| sample.ttft_seconds)
 }
 
 /// A time to about three figures.

@@ -1,12 +1,10 @@
 //! Runs several rules at several loads on one virtual fleet.
 
-use std::sync::Mutex;
-use std::thread;
-
 use serde::Serialize;
 use warmroute_core::settings::Weights;
 
-use crate::fleet::{Rule, VirtualFleet};
+use crate::fleet::{Rule, Setup, VirtualFleet};
+use crate::parallel;
 use crate::summary::{Summary, table};
 
 /// What to run.
@@ -52,38 +50,36 @@ pub struct Curves {
 impl Sweep {
     /// Uses every core, and calls `progress` after each run.
     pub fn run(&self, fleet: &VirtualFleet, progress: impl Fn() + Sync) -> Curves {
-        let workload = fleet.workload();
-        let capacity = workload.capacity(fleet.costs());
-        let runs = self.rates.iter().flat_map(|&rate| self.rules.iter().map(move |&r| (rate, r)));
-        let mut runs: Vec<_> = runs.map(|(rate, rule)| (rate, rule, Summary::default())).collect();
-        let queue = Mutex::new(runs.iter_mut());
-        let next = || queue.lock().ok()?.next();
-        thread::scope(|scope| {
-            for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
-                scope.spawn(|| {
-                    while let Some((rate, rule, summary)) = next() {
-                        *summary = fleet.run(*rule, *rate, self.weights, self.seed);
-                        progress();
-                    }
-                });
-            }
-        });
-        let point = |(rate, rule, summary): (f64, Rule, Summary)| Point {
-            rule: rule.name(),
-            load: rate / capacity,
-            requests_per_second: rate,
-            summary,
-        };
-        Curves {
-            workload: workload.name.clone(),
-            replicas: workload.speeds.len(),
-            no_queue_ttft_seconds: workload.no_queue_ttft(fleet.costs()),
-            points: runs.into_iter().map(point).collect(),
-        }
+        let setup = |&rule| Setup::weighted(rule, self.weights, self.seed);
+        let setups: Vec<_> = self.rules.iter().map(setup).collect();
+        Curves::measure(fleet, &setups, &self.rates, progress)
     }
 }
 
 impl Curves {
+    /// Runs each setup at each rate, on every core, and calls `progress` after each run.
+    pub fn measure(
+        fleet: &VirtualFleet,
+        setups: &[Setup],
+        rates: &[f64],
+        progress: impl Fn() + Sync,
+    ) -> Self {
+        let workload = fleet.workload();
+        let capacity = workload.capacity(fleet.costs());
+        let runs = rates.iter().flat_map(|&rate| setups.iter().map(move |setup| (rate, setup)));
+        let points = parallel::map(runs, |(rate, setup)| {
+            let summary = fleet.play(setup, rate).figures().summary;
+            progress();
+            Point { rule: setup.name(), load: rate / capacity, requests_per_second: rate, summary }
+        });
+        Self {
+            workload: workload.name.clone(),
+            replicas: workload.speeds.len(),
+            no_queue_ttft_seconds: workload.no_queue_ttft(fleet.costs()),
+            points,
+        }
+    }
+
     /// One row for each point, with its mean TTFT over the best other rule's at that load.
     pub fn table(&self) -> String {
         let row = |point: &Point| {

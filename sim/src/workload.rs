@@ -1,6 +1,7 @@
 //! What is sent and when. One description drives both the virtual fleet and live runs.
 
 mod generate;
+pub(crate) mod pressure;
 mod text;
 mod trace;
 
@@ -38,6 +39,15 @@ pub struct Passage {
     pub speaker: Speaker,
 }
 
+/// A customer of the fleet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tenant {
+    /// What its requests give as `x-warmroute-tenant`.
+    pub name: &'static str,
+    /// Its share of the service, relative to the others'.
+    pub weight: u32,
+}
+
 /// One request.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Request {
@@ -51,12 +61,34 @@ pub struct Request {
     pub output_tokens: u32,
     /// The replica that it goes to directly, unseen by the router and left out of the results.
     pub bypass: Option<usize>,
+    /// The id of the passage that stands for its reply where a later turn repeats it, or 0.
+    pub reply_id: u64,
+    /// How long after the previous turn's end it is sent, at the earliest.
+    pub pause_seconds: f64,
+    /// The time from the start at which its client stops, leaving it and any later turn unsent.
+    pub stop_seconds: Option<f64>,
+    /// What it gives as `x-warmroute-class`.
+    pub class: Option<&'static str>,
+    /// Who sends it.
+    pub tenant: Option<Tenant>,
+    /// Whether its reply comes in one piece, so that its first token shows only at the end.
+    pub unstreamed: bool,
 }
 
 impl Request {
     /// The length of its prompt.
     pub fn prompt_tokens(&self) -> u32 {
         self.prompt.iter().map(|passage| passage.tokens).sum()
+    }
+
+    /// The name under which results count it: its tenant, or else its class.
+    pub fn group(&self) -> &'static str {
+        self.tenant.map(|tenant| tenant.name).or(self.class).unwrap_or("default")
+    }
+
+    /// Its reply, as a later turn would repeat it.
+    pub(crate) fn reply(&self) -> Passage {
+        Passage { id: self.reply_id, tokens: self.output_tokens, speaker: Speaker::Assistant }
     }
 }
 
@@ -79,6 +111,25 @@ impl Workload {
         self.requests.iter().map(|request| request.at * scale).collect()
     }
 
+    /// The rate at which [`Self::schedule`] leaves the requests' times as they are.
+    pub fn own_rate(&self) -> f64 {
+        let span = self.requests.last().map_or(0.0, |last| last.at);
+        self.requests.len() as f64 / if span > 0.0 { span } else { 1.0 }
+    }
+
+    /// The same requests, with no reply streamed.
+    pub fn unstreamed(mut self) -> Self {
+        self.requests.iter_mut().for_each(|request| request.unstreamed = true);
+        self
+    }
+
+    /// Those who send its requests.
+    pub fn tenants(&self) -> Vec<Tenant> {
+        let mut seen = HashSet::new();
+        let tenants = self.requests.iter().filter_map(|request| request.tenant);
+        tenants.filter(|tenant| seen.insert(tenant.name)).collect()
+    }
+
     /// For each request, the position of the turn that waits for it.
     pub(crate) fn next_turns(&self) -> Vec<Option<usize>> {
         let mut next = vec![None; self.requests.len()];
@@ -96,15 +147,24 @@ impl Workload {
         let mut seen = HashSet::new();
         let mut busy_seconds = 0.0;
         for request in &self.requests {
-            let new = request.prompt.iter().filter(|passage| seen.insert(passage.id));
-            let uncached = f64::from(new.map(|passage| passage.tokens).sum::<u32>());
+            let (mut depth, mut uncached, mut prefill) = (0, 0.0, 0.0);
+            for passage in request.prompt.iter() {
+                if seen.insert(passage.id) {
+                    uncached += f64::from(passage.tokens);
+                    prefill += costs.prefill_work(depth..depth + passage.tokens);
+                }
+                depth += passage.tokens;
+            }
+            if costs.caches_replies && request.reply_id != 0 {
+                seen.insert(request.reply_id);
+            }
             let output = f64::from(request.output_tokens);
             let live = f64::from(request.prompt_tokens()) + output / 2.0;
             let batch_share = f64::max(
                 1.0 / f64::from(costs.max_running),
                 (uncached + output) / costs.kv_tokens as f64,
             );
-            busy_seconds += uncached / costs.prefill_tokens_per_second
+            busy_seconds += prefill / costs.prefill_tokens_per_second
                 + output * (live * costs.live_token_seconds + batch_share * costs.step_seconds);
         }
         self.speeds.iter().sum::<f64>() * self.requests.len() as f64 / busy_seconds
@@ -112,14 +172,7 @@ impl Workload {
 
     /// The mean time to first token, in seconds, if each request had a cold replica to itself.
     pub fn no_queue_ttft(&self, costs: &Costs) -> f64 {
-        let alone = |request: &Request| {
-            let tokens = request.prompt_tokens();
-            let steps = f64::from(tokens.div_ceil(costs.chunk_tokens));
-            let tokens = f64::from(tokens);
-            tokens / costs.prefill_tokens_per_second
-                + steps * costs.step_seconds
-                + (steps + 1.0) / 2.0 * tokens * costs.live_token_seconds
-        };
+        let alone = |request: &Request| costs.no_queue_ttft(request.prompt_tokens());
         self.requests.iter().map(alone).sum::<f64>() / self.requests.len() as f64
     }
 }

@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
+use axum::response::IntoResponse;
+use http::{HeaderMap, StatusCode};
 use warmroute_sim::drive::{Drive, Outcome, spawn_fleet};
 use warmroute_sim::replica::{Kind, Replica, Spec};
-use warmroute_sim::workload::{Form, Pattern, Workload};
+use warmroute_sim::workload::{Form, Pattern, Request, Tenant, Workload};
 
 async fn drive(workload: &Workload, fleet: &[Replica], form: Form) -> Outcome {
     let replicas: Vec<_> = fleet.iter().map(Replica::addr).collect();
@@ -35,4 +37,40 @@ async fn a_refused_request_is_counted_with_its_cause() {
     let outcome = drive(&workload, &spawn_fleet(&workload, &spec).unwrap(), Form::Chat).await;
     assert_eq!((outcome.summary.served, outcome.summary.failed), (0, 3));
     assert!(outcome.error.unwrap().contains("404"));
+}
+
+/// A gateway that sheds the batch class, and says that it held any other request for 250 ms.
+async fn gateway(headers: HeaderMap, body: String) -> impl IntoResponse {
+    let named = |name, value| headers.get(name).is_some_and(|given| given == value);
+    let status = if named("x-warmroute-class", "batch") {
+        StatusCode::TOO_MANY_REQUESTS
+    } else if named("x-warmroute-tenant", "gold") && !body.contains("stream") {
+        StatusCode::OK
+    } else {
+        StatusCode::BAD_REQUEST
+    };
+    let usage = r#"{"usage":{"prompt_tokens":30,"completion_tokens":7}}"#;
+    (status, [("x-warmroute-queue-ms", "250"), ("content-type", "application/json")], usage)
+}
+
+#[tokio::test]
+async fn it_names_classes_and_tenants_and_counts_waits_and_sheds_by_group() {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let gateways = vec![listener.local_addr().unwrap()];
+    tokio::spawn(axum::serve(listener, axum::Router::new().fallback(gateway)).into_future());
+    let tenant = Some(Tenant { name: "gold", weight: 1 });
+    let gold = Request { output_tokens: 7, tenant, ..Request::default() };
+    let requests = vec![
+        Request { class: Some("batch"), ..Request::default() },
+        gold.clone(),
+        Request { after: Some(1), pause_seconds: 0.2, ..gold.clone() },
+        Request { after: Some(2), stop_seconds: Some(0.1), ..gold },
+    ];
+    let workload = Workload { name: String::new(), requests, speeds: vec![] }.unstreamed();
+    let drive = Drive { gateways, replicas: vec![], form: Form::Chat, rate: 1.0, speedup: 2.0 };
+    let groups = drive.play(Arc::new(workload)).await.unwrap().groups();
+    let (batch, gold) = (groups["batch"], groups["gold"]);
+    assert_eq!((batch.shed, gold.summary.served, gold.summary.failed), (1, 2, 0));
+    assert_eq!((gold.longest_wait_seconds, gold.service_tokens), (0.5, 74));
+    assert!(gold.finish_seconds >= 0.2);
 }

@@ -71,10 +71,14 @@ impl Cache {
         self.pinned.len() as u64 + self.reserved
     }
 
-    /// How many leading blocks are in the first tier. Eviction takes tails first, so those form a
-    /// prefix.
-    pub(super) fn resident(&self, blocks: &[u64]) -> usize {
-        blocks.partition_point(|hash| self.pinned.contains_key(hash) || self.idle.contains(*hash))
+    /// The leading blocks that are in either tier.
+    pub(super) fn find(&self, blocks: &[u64]) -> Hit {
+        // Eviction takes tails first, so what the first tier holds is a prefix.
+        let resident = blocks
+            .partition_point(|hash| self.pinned.contains_key(hash) || self.idle.contains(*hash));
+        let restored =
+            blocks[resident..].iter().take_while(|hash| self.second.contains(**hash)).count();
+        Hit { blocks: resident + restored, restored }
     }
 
     /// Pins the cached prefix of `blocks` and reserves the rest of `needed`, if there is room.
@@ -83,13 +87,11 @@ impl Cache {
         if self.held() + needed - shared as u64 > self.capacity {
             return None;
         }
-        let found = self.resident(blocks);
-        let restored =
-            blocks[found..].iter().take_while(|hash| self.second.contains(**hash)).count();
+        let hit = self.find(blocks);
         self.reserved += needed;
-        self.store(job, blocks, 0..found + restored);
+        self.store(job, blocks, 0..hit.blocks);
         self.evict();
-        Some(Hit { blocks: found + restored, restored })
+        Some(hit)
     }
 
     /// Reserves one more block, if there is room.

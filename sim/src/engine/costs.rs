@@ -77,6 +77,14 @@ impl Costs {
         self.claimed_kv_tokens.unwrap_or(self.kv_tokens).max(second)
     }
 
+    /// The time to the first token of a prompt that has a cold engine to itself.
+    pub(crate) fn no_queue_ttft(&self, prompt_tokens: u32) -> f64 {
+        let steps = f64::from(prompt_tokens.div_ceil(self.chunk_tokens));
+        self.prefill_work(0..prompt_tokens) / self.prefill_tokens_per_second
+            + steps * self.step_seconds
+            + (steps + 1.0) / 2.0 * f64::from(prompt_tokens) * self.live_token_seconds
+    }
+
     /// The work of prefilling a stretch of a prompt, counted in tokens at a prompt's start.
     pub(crate) fn prefill_work(&self, stretch: Range<u32>) -> f64 {
         let (from, to) = (f64::from(stretch.start), f64::from(stretch.end));

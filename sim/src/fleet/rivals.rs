@@ -4,7 +4,7 @@ use fastrand::Rng;
 use hashbrown::HashMap;
 
 use super::prefixes::SentBlocks;
-use super::{BLOCK_TOKENS, Micros, Picker, Prompt, Rule};
+use super::{BLOCK_TOKENS, Micros, Picker, Prompt, Rule, Verdict};
 use crate::engine::{Costs, Engine, Token};
 use crate::workload::BYTES_PER_TOKEN;
 
@@ -42,7 +42,7 @@ impl Rival {
     pub(super) fn new(rule: Rule, replicas: usize, costs: Costs, seed: u64) -> Self {
         let index_tokens = match rule {
             Rule::CacheAware => CACHE_AWARE_TREE_BYTES / BYTES_PER_TOKEN as u64,
-            _ => costs.kv_tokens,
+            _ => costs.reported_tokens(),
         };
         let view = |_| View {
             requests: 0,
@@ -54,6 +54,24 @@ impl Rival {
         };
         let views = (0..replicas).map(view).collect();
         Self { rule, costs, views, pending: HashMap::new(), picks: 0, rng: Rng::with_seed(seed) }
+    }
+
+    /// The prompt's tokens that it takes each replica not to hold.
+    pub(super) fn uncached(&self, prompt: &Prompt, engines: &[Engine]) -> Vec<u32> {
+        let uncached = self.views.iter().zip(engines).map(|(view, engine)| {
+            let blocks = match self.rule {
+                // Both follow the engines' KV events, which tell of either tier.
+                Rule::Dynamo | Rule::Lmetric => engine.reusable_blocks(&prompt.blocks),
+                _ => view.sent.matched(&prompt.blocks),
+            };
+            prompt.tokens - blocks as u32 * BLOCK_TOKENS
+        });
+        uncached.collect()
+    }
+
+    /// The uncached tokens, with no first token yet, on the replica that has the fewest.
+    pub(super) fn least_pending_tokens(&self) -> u32 {
+        self.extremes(|view| view.pending_tokens).0
     }
 
     /// Each replica's cost under the rule; the lowest wins.
@@ -138,16 +156,8 @@ impl Rival {
 }
 
 impl Picker for Rival {
-    fn pick(&mut self, prompt: &Prompt, engines: &[Engine], _: Micros) -> usize {
-        let uncached = self.views.iter().zip(engines).map(|(view, engine)| {
-            let blocks = match self.rule {
-                // Both follow the engines' KV events.
-                Rule::Dynamo | Rule::Lmetric => engine.cached_blocks(&prompt.blocks),
-                _ => view.sent.matched(&prompt.blocks),
-            };
-            prompt.tokens - blocks as u32 * BLOCK_TOKENS
-        });
-        let uncached: Vec<u32> = uncached.collect();
+    fn arrive(&mut self, prompt: &Prompt, engines: &[Engine], _: Micros) -> Option<Verdict> {
+        let uncached = self.uncached(prompt, engines);
         let costs = self.costs(prompt, &uncached, engines);
         let lowest = costs.iter().copied().fold(f64::INFINITY, f64::min);
         let tied: Vec<usize> = (0..costs.len()).filter(|&at| costs[at] <= lowest).collect();
@@ -167,7 +177,7 @@ impl Picker for Rival {
                 .iter()
                 .for_each(|&hash| *view.active_blocks.entry(hash).or_default() += 1);
         }
-        chosen
+        Some(Verdict::Send { replica: chosen, predicted_tokens: prompt.tokens - uncached[chosen] })
     }
 
     fn first_token(&mut self, prompt: &Prompt, replica: usize, _: Micros) {

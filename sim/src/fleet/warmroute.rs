@@ -8,40 +8,45 @@ use warmroute_core::observation::{Health, Signals};
 use warmroute_core::pick::Query;
 use warmroute_core::request::{Api, Usage};
 use warmroute_core::router::Router;
-use warmroute_core::settings::{Settings, Weights};
 
-use super::{Micros, Picker, Prompt};
+use super::{Micros, Picker, Prompt, Setup, Verdict};
 use crate::engine::{Engine, Token};
-use crate::workload::MODEL;
+use crate::workload::{MODEL, Workload};
 
 /// The router's clock ticks once a turn. The engines are scraped every fifth turn, which is the
 /// agent's default period, and the router hears of it one turn later.
 const TURN_MS: u64 = 50;
 const TURNS_A_SCRAPE: u64 = 5;
 
-pub(super) struct Gateway {
+/// The gateways of one run.
+pub(super) fn gateways(setup: &Setup, workload: &Workload) -> Vec<Box<dyn Picker>> {
+    let gateway = |nth| Box::new(Gateway::new(nth as u64, setup, workload)) as Box<dyn Picker>;
+    (0..setup.gateways.max(1)).map(gateway).collect()
+}
+
+struct Gateway {
     router: Router,
     replicas: Vec<Replica>,
     flights: HashMap<usize, Flight>,
     /// The last scrape, on its way to the router.
     scraped: Vec<Signals>,
-    /// What other gateways would be told. There are none.
+    /// What the other gateways have not been told yet.
     changes: Vec<Change>,
     rng: fastrand::Rng,
 }
 
 impl Gateway {
-    pub(super) fn new(count: usize, weights: Weights, seed: u64) -> Self {
+    fn new(nth: u64, setup: &Setup, workload: &Workload) -> Self {
         let replica = |at| Replica { endpoint: format!("replica-{at}"), ..Replica::default() };
-        let replicas: Vec<_> = (0..count).map(replica).collect();
+        let replicas: Vec<_> = (0..workload.speeds.len()).map(replica).collect();
         let pool = Pool {
             id: pool_id(MODEL),
             model: MODEL.to_owned(),
             replicas: replicas.clone(),
             ..Pool::default()
         };
-        let mut router = Router::new(1);
-        let settings = Settings { weights, ..Settings::default() };
+        let mut router = Router::new(1 + nth);
+        let settings = setup.settings.clone();
         router.set_fleet(Fleet { pools: vec![pool], settings }, 0);
         Self {
             router,
@@ -49,21 +54,22 @@ impl Gateway {
             flights: HashMap::new(),
             scraped: Vec::new(),
             changes: Vec::new(),
-            rng: fastrand::Rng::with_seed(seed),
+            rng: fastrand::Rng::with_seed(setup.seed.wrapping_add(nth)),
         }
     }
 }
 
 impl Picker for Gateway {
-    fn pick(&mut self, prompt: &Prompt, _: &[Engine], now: Micros) -> usize {
+    fn arrive(&mut self, prompt: &Prompt, _: &[Engine], now: Micros) -> Option<Verdict> {
         let now = now / 1_000;
         let query = Query::new(&prompt.facts, Some(Api::Chat), self.rng.u64(..));
         let pick = self.router.pick(&Query { must_pick: true, ..query }, now);
         let endpoint = pick.decision.picked().map(|picked| &picked.endpoint);
         let chosen = self.replicas.iter().position(|replica| Some(&replica.endpoint) == endpoint);
+        let predicted_tokens = pick.decision.picked().map_or(0, |picked| picked.cached_tokens);
         let flight = Flight::begin(&mut self.router, pick, now, &mut self.changes);
         self.flights.insert(prompt.id, flight);
-        chosen.expect("a pool of healthy replicas without limits always has a candidate")
+        Some(chosen.map_or(Verdict::Shed, |replica| Verdict::Send { replica, predicted_tokens }))
     }
 
     fn first_token(&mut self, prompt: &Prompt, replica: usize, now: Micros) {
@@ -98,8 +104,15 @@ impl Picker for Gateway {
             self.router.observe(&self.scraped, now);
         }
         self.router.tick(now, &mut self.changes);
-        self.changes.clear();
         Some((now + TURN_MS) * 1_000)
+    }
+
+    fn take_changes(&mut self) -> Vec<Change> {
+        std::mem::take(&mut self.changes)
+    }
+
+    fn hear(&mut self, changes: &[Change], now: Micros) {
+        changes.iter().for_each(|change| self.router.apply(change, now / 1_000));
     }
 }
 
@@ -110,7 +123,7 @@ fn signals(replica: ReplicaId, engine: &Engine) -> Signals {
         queue_depth: Some(engine.waiting()),
         active_requests: Some(engine.running()),
         kv_usage: Some(engine.kv_usage()),
-        kv_capacity_tokens: Some(engine.costs().kv_tokens),
+        kv_capacity_tokens: Some(engine.costs().reported_tokens()),
         kv_block_tokens: Some(engine.costs().block_tokens),
         confidence: 1.0,
         age_ms: Some(TURN_MS),

@@ -123,6 +123,13 @@ impl Pattern {
     }
 }
 
+/// One agent's turns, without end: it opens a session of 8 to 15 turns whenever its last is over.
+pub(super) fn agent_turns(mut rng: Rng) -> impl Iterator<Item = Request> {
+    let shape = Shape { turns: 8..=15, sessions_per_replica: 1, ..Pattern::Agents.shape() };
+    let mut mix = Mix { shape, replicas: 1, sessions: Vec::new() };
+    (0..).map(move |position| mix.next_turn(position, &mut rng))
+}
+
 struct Session {
     history: Vec<Passage>,
     turns_left: u32,
@@ -156,6 +163,7 @@ impl Mix {
             after: session.last_turn,
             prompt: prompt.as_slice().into(),
             output_tokens: reply.tokens,
+            reply_id: reply.id,
             ..Request::default()
         };
         if self.shape.conversation {
@@ -184,12 +192,12 @@ impl Mix {
     }
 }
 
-fn passage(rng: &mut Rng, speaker: Speaker, mean_tokens: u32) -> Passage {
+pub(super) fn passage(rng: &mut Rng, speaker: Speaker, mean_tokens: u32) -> Passage {
     Passage { id: rng.u64(..), tokens: length(rng, mean_tokens), speaker }
 }
 
 /// A log-normal length, cut off at six times its mean.
-fn length(rng: &mut Rng, mean: u32) -> u32 {
+pub(super) fn length(rng: &mut Rng, mean: u32) -> u32 {
     const SIGMA: f64 = 0.8;
     let normal = (-2.0 * (1.0 - rng.f64()).ln()).sqrt() * (TAU * rng.f64()).cos();
     let factor = (SIGMA * normal - SIGMA * SIGMA / 2.0).exp();

@@ -37,7 +37,7 @@ impl Form {
 
 impl Passage {
     /// It opens with its id, so that two passages differ from their first bytes.
-    fn write(&self, out: &mut Vec<u8>) {
+    pub(crate) fn write(&self, out: &mut Vec<u8>) {
         let end = out.len() + self.tokens as usize * BYTES_PER_TOKEN;
         let scrambled = xxh3_64(&self.id.to_le_bytes());
         // Writing to a vector cannot fail.
@@ -60,13 +60,15 @@ impl Request {
         text
     }
 
-    /// A JSON body that asks for a streamed reply with usage.
+    /// A JSON body that asks for a reply with usage.
     pub fn body(&self, form: Form) -> Vec<u8> {
-        let mut body = format!(
-            r#"{{"model":"{MODEL}","max_tokens":{},"stream":true,"stream_options":{{"include_usage":true}},"#,
-            self.output_tokens
-        )
-        .into_bytes();
+        let stream = match self.unstreamed {
+            true => "",
+            false => r#""stream":true,"stream_options":{"include_usage":true},"#,
+        };
+        let tokens = self.output_tokens;
+        let mut body =
+            format!(r#"{{"model":"{MODEL}","max_tokens":{tokens},{stream}"#).into_bytes();
         if form == Form::Completion {
             body.extend_from_slice(br#""prompt":""#);
             body.append(&mut self.text());
