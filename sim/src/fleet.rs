@@ -2,19 +2,19 @@
 
 mod holding;
 mod prefixes;
+mod prompt;
 mod rivals;
 mod run;
 mod warmroute;
 
 use warmroute_core::change::Change;
-use warmroute_core::request::{Api, RequestFacts};
-use warmroute_core::scan::Scanner;
 use warmroute_core::settings::{Settings, Weights};
 
-use crate::engine::{Costs, Engine, Token, chain_blocks};
+use self::prompt::Prompt;
+use crate::engine::{Costs, Engine, Token};
 use crate::report::Report;
 use crate::summary::Summary;
-use crate::workload::{BYTES_PER_TOKEN, Form, Request, Tenant, Workload};
+use crate::workload::Workload;
 
 /// Tokens in a block. It is what llm-d's index uses, and a run costs a quarter of one with 16.
 pub const BLOCK_TOKENS: u32 = 64;
@@ -102,36 +102,6 @@ pub(crate) fn spray(position: usize, gateways: usize) -> usize {
     fastrand::Rng::with_seed(position as u64).usize(..gateways)
 }
 
-/// A request, as rules see it.
-struct Prompt {
-    /// Its position in the workload.
-    id: usize,
-    tokens: u32,
-    blocks: Vec<u64>,
-    /// The blocks that its reply will fill, if the engines cache replies. No rule can know them.
-    reply_blocks: Vec<u64>,
-    facts: RequestFacts,
-    class: Option<&'static str>,
-    tenant: Option<Tenant>,
-}
-
-impl Prompt {
-    /// Writes out the request and passes it through the filter's own scanner.
-    fn new(id: usize, request: &Request, costs: &Costs) -> Self {
-        let mut scanner = Scanner::new(Some(Api::Chat));
-        scanner.feed(&request.body(Form::Chat));
-        let mut text = request.text();
-        if costs.caches_replies {
-            request.reply().write(&mut text);
-        }
-        let tokens = request.prompt_tokens();
-        let mut blocks = chain_blocks(0, &text, BLOCK_TOKENS as usize * BYTES_PER_TOKEN);
-        let reply_blocks = blocks.split_off((tokens / BLOCK_TOKENS) as usize);
-        let Request { class, tenant, .. } = *request;
-        Self { id, tokens, blocks, reply_blocks, facts: scanner.finish(), class, tenant }
-    }
-}
-
 /// What a gateway does with a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Verdict {
@@ -181,7 +151,7 @@ pub struct VirtualFleet {
 }
 
 impl VirtualFleet {
-    /// Writes out each request and passes it through the filter's own scanner.
+    /// Works out the blocks that each request fills.
     pub fn new(workload: Workload, costs: Costs) -> Self {
         let prompts = workload.requests.iter().enumerate();
         let prompts = prompts.map(|(id, request)| Prompt::new(id, request, &costs));

@@ -115,12 +115,12 @@ impl Picker for Holding {
             Gate::Llmd => (0, 1.0),
             Gate::Dynamo => {
                 let uncached = self.rival.uncached(prompt, engines).into_iter().min().unwrap_or(0);
-                let weight = prompt.tenant.map_or(1, |tenant| tenant.weight.max(1));
+                let weight = prompt.request.tenant.map_or(1, |tenant| tenant.weight.max(1));
                 (uncached, f64::from(uncached) / f64::from(weight))
             }
         };
-        let tenant = prompt.tenant.map(|tenant| tenant.name);
-        let name = FlowName { batch: prompt.class == Some("batch"), tenant };
+        let tenant = prompt.request.tenant.map(|tenant| tenant.name);
+        let name = FlowName { batch: prompt.request.class == Some("batch"), tenant };
         let flow = self.flows.entry(name).or_default();
         // A flow earns nothing by standing idle.
         if flow.held.is_empty() {

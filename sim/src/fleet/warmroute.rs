@@ -62,7 +62,7 @@ impl Gateway {
 impl Picker for Gateway {
     fn arrive(&mut self, prompt: &Prompt, _: &[Engine], now: Micros) -> Option<Verdict> {
         let now = now / 1_000;
-        let query = Query::new(&prompt.facts, Some(Api::Chat), self.rng.u64(..));
+        let query = Query::new(prompt.facts(), Some(Api::Chat), self.rng.u64(..));
         let pick = self.router.pick(&Query { must_pick: true, ..query }, now);
         let endpoint = pick.decision.picked().map(|picked| &picked.endpoint);
         let chosen = self.replicas.iter().position(|replica| Some(&replica.endpoint) == endpoint);

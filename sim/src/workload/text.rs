@@ -37,7 +37,7 @@ impl Form {
 
 impl Passage {
     /// It opens with its id, so that two passages differ from their first bytes.
-    pub(crate) fn write(&self, out: &mut Vec<u8>) {
+    fn write(&self, out: &mut Vec<u8>) {
         let end = out.len() + self.tokens as usize * BYTES_PER_TOKEN;
         let scrambled = xxh3_64(&self.id.to_le_bytes());
         // Writing to a vector cannot fail.
