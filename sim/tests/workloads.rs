@@ -57,6 +57,56 @@ fn azure_requests_share_nothing_and_may_cross_midnight() {
 }
 
 #[test]
+fn a_csv_reads_the_same_however_it_was_saved() {
+    let utf16 = format!("\u{feff}{AZURE}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let saved = [
+        AZURE.replace(',', ";").replace("374", "374,0"),
+        AZURE.replace(',', "\t").to_lowercase(),
+        AZURE.replace("374", "374.0").replace("44", "\"44\"").replace(',', " ,"),
+        format!("Monday's traffic\n,,\n{AZURE},,\n"),
+        "note,Generated Tokens,context_tokens,Timestamp\n\"a,\nb\",44,374,2023-11-30T23:59:59.5Z\n\
+         ,109,374,2023-12-01T02:00:01+02:00"
+            .to_owned(),
+    ];
+    for content in saved.map(String::into_bytes).into_iter().chain([utf16]) {
+        let workload = read(&content, usize::MAX).unwrap();
+        assert_eq!(outline(&workload), [(0.0, 374, 44), (1.5, 374, 109)]);
+    }
+}
+
+/// A line of a decision log, whose reply has 20 tokens.
+fn logged(second: u32, replica: &str, prompt: u32, cached: u32) -> String {
+    format!(
+        r#"{{"format":1,"at_unix_ms":{},"decision":{{"model":"qwen","prompt_tokens":1}},"served":{{"endpoint":"{replica}"}},"status":200,"usage":{{"prompt_tokens":{prompt},"cached_tokens":{cached},"output_tokens":20}}}}
+"#,
+        second * 1_000
+    )
+}
+
+#[test]
+fn a_decision_log_gives_arrivals_sizes_and_who_repeats_whom() {
+    let log = [
+        logged(11, "a", 3_000, 0),
+        logged(10, "a", 1_000, 0),
+        logged(12, "b", 1_000, 0),
+        logged(13, "a", 1_500, 992),
+        logged(14, "a", 4_000, 3_016),
+        logged(15, "a", 7, 0).replace(":200,", ":400,"),
+        logged(16, "a", 7, 0)[..70].to_owned(),
+    ];
+    let workload = read(log.concat().as_bytes(), usize::MAX).unwrap();
+    let sizes = [(0.0, 1_000), (1.0, 3_000), (2.0, 1_000), (3.0, 1_500), (4.0, 4_000)];
+    assert_eq!(outline(&workload), sizes.map(|(at, prompt)| (at, prompt, 20)));
+    let shared = |a: usize, b: usize| {
+        let (a, b) = (workload.requests[a].text(), workload.requests[b].text());
+        a.iter().zip(b).take_while(|(a, b)| *a == b).count() / 4
+    };
+    assert_eq!([shared(3, 0), shared(3, 1), shared(3, 2), shared(4, 1)], [992, 0, 0, 3_000]);
+    let replied = workload.requests[4].prompt[1];
+    assert_eq!((replied.id, replied.tokens), (workload.requests[1].reply_id, 16));
+}
+
+#[test]
 fn a_bad_trace_names_the_line_and_the_cause() {
     let cases = [
         ("hello\n".to_owned(), ":1: expected a Mooncake trace"),
@@ -66,6 +116,16 @@ fn a_bad_trace_names_the_line_and_the_cause() {
         (AZURE.replace("109", "-1"), ":3: GeneratedTokens is \"-1\""),
         (AZURE.replace("2023-11-30", "today"), ":2: TIMESTAMP is \"today"),
         (AZURE.replace(",44", ""), ":2: expected the 3 fields"),
+        (AZURE.replace("109", "1.5"), ":3: GeneratedTokens is 1.5; expected a whole"),
+        (AZURE.replace("109", "1.000"), ":3: GeneratedTokens is \"1.000\""),
+        (AZURE.replace("109", "99999999999"), ":3: a length of 99999999999 tokens"),
+        (AZURE.replace("\r\n", "\n\n").replace("109", "x"), ":5: GeneratedTokens is \"x\""),
+        (AZURE.replace("ContextTokens", "Tokens"), ":1: the header has no ContextTokens column"),
+        (MOONCAKE.replace("8000", "1e300"), ":4: its time is over a year from line 2's"),
+        ("x".repeat(2 << 20), ":1: the line is over 1 MiB long"),
+        (logged(0, "a", 9, 0).replace(":1,", ":2,"), ":1: it has format 2"),
+        (logged(0, "a", 9, 0).replace(r#""output_tokens":20"#, r#""x":0"#), "include_usage"),
+        (logged(0, "a", 9, 0) + &logged(1, "a", 9, 0).replace("qwen", "llama"), ":2: it is for"),
     ];
     for (content, expected) in cases {
         let error = read(content.as_bytes(), usize::MAX).unwrap_err().to_string();

@@ -1,18 +1,25 @@
-//! Reads the Mooncake and Azure request traces, gzipped or not.
+//! Reads request traces, gzipped or not: Mooncake's, Azure's, and warmroute's own decision logs.
+
+mod azure;
+mod decisions;
+mod mooncake;
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
+use encoding_rs_io::DecodeReaderBytes;
 use flate2::bufread::MultiGzDecoder;
-use serde::Deserialize;
 
 use super::{Passage, Request, Speaker, Workload};
 
-const MOONCAKE_BLOCK_TOKENS: u32 = 512;
-const AZURE_HEADER: &str = "TIMESTAMP,ContextTokens,GeneratedTokens";
 /// Far above any model's context. Prompts are built in memory, so a wild length must be refused.
-const MAX_TOKENS: u32 = 10_000_000;
+const MAX_TOKENS: u64 = 10_000_000;
+/// Times are rescaled to the load, so one wild time would press all the others into an instant.
+const MAX_DAYS_FROM_MEDIAN: f64 = 365.0;
+const MAX_LINE_BYTES: u64 = 1 << 20;
+/// How many lines of title may stand above a CSV's header.
+const MAX_TITLE_LINES: usize = 20;
 
 /// Why a trace could not be read.
 #[derive(Debug, thiserror::Error)]
@@ -35,45 +42,140 @@ pub enum TraceError {
     Empty(PathBuf),
 }
 
+/// A [`TraceError`] that does not know its file yet.
+enum Fault {
+    Io(io::Error),
+    Line { line: usize, problem: String },
+}
+
+impl Fault {
+    fn at(line: usize) -> impl Fn(String) -> Self {
+        move |problem| Self::Line { line, problem }
+    }
+}
+
+/// A request, and the line that it came from.
+struct Row {
+    line: usize,
+    request: Request,
+}
+
 /// The first `limit` requests of a trace, for a fleet of `replicas`. The content tells the format.
 pub fn read_trace(path: &Path, limit: usize, replicas: usize) -> Result<Workload, TraceError> {
-    let unreadable = |error| TraceError::Io(path.to_owned(), error);
-    let mut file = BufReader::new(File::open(path).map_err(unreadable)?);
-    let gzipped = file.fill_buf().map_err(unreadable)?.starts_with(&[0x1f, 0x8b]);
-    let reader: Box<dyn BufRead> =
-        if gzipped { Box::new(BufReader::new(MultiGzDecoder::new(file))) } else { Box::new(file) };
+    let (name, requests) = read(path, limit).map_err(|fault| match fault {
+        Fault::Io(error) => TraceError::Io(path.to_owned(), error),
+        Fault::Line { line, problem } => TraceError::Line { path: path.to_owned(), line, problem },
+    })?;
+    if requests.is_empty() {
+        return Err(TraceError::Empty(path.to_owned()));
+    }
+    Ok(Workload { name: name.to_owned(), requests, speeds: vec![1.0; replicas] })
+}
 
-    let mut azure = false;
-    let mut requests = Vec::new();
-    for (index, line) in reader.lines().enumerate() {
-        if requests.len() >= limit {
-            break;
-        }
-        let line = line.map_err(unreadable)?;
-        let line = line.trim_start_matches('\u{feff}').trim();
-        let request = match line {
-            "" => continue,
-            AZURE_HEADER => {
-                azure = true;
-                continue;
-            }
-            _ if azure => azure_request(line, index),
-            _ if line.starts_with('{') => mooncake_request(line, index),
-            _ => Err(format!(
-                "expected a Mooncake trace (a JSON object a line) or an Azure one (CSV under the \
-                 header {AZURE_HEADER})"
-            )),
-        };
-        let wrong = |problem| TraceError::Line { path: path.to_owned(), line: index + 1, problem };
-        requests.push(request.map_err(wrong)?);
+fn read(path: &Path, limit: usize) -> Result<(&'static str, Vec<Request>), Fault> {
+    let mut lines = Lines::open(path).map_err(Fault::Io)?;
+    if !lines.advance()? {
+        return Ok(("", Vec::new()));
+    }
+    let (name, mut rows) = if !lines.text().starts_with('{') {
+        ("azure", azure::read(lines, limit)?)
+    } else if lines.text().contains(r#""decision""#) {
+        ("decisions", decisions::read(lines, limit)?)
+    } else {
+        ("mooncake", mooncake::read(lines, limit)?)
+    };
+    rows.sort_by(|a, b| a.request.at.total_cmp(&b.request.at));
+    check_times(&rows)?;
+    let start = rows.first().map_or(0.0, |first| first.request.at);
+    let from_start = |Row { request, .. }| Request { at: request.at - start, ..request };
+    let mut requests: Vec<_> = rows.into_iter().map(from_start).collect();
+    spread_ties(&mut requests);
+    Ok((name, requests))
+}
+
+/// A trace's text, at one of its lines.
+struct Lines {
+    reader: Box<dyn BufRead>,
+    number: usize,
+    current: String,
+}
+
+impl Lines {
+    fn open(path: &Path) -> io::Result<Self> {
+        let mut file = BufReader::new(File::open(path)?);
+        let gzipped = file.fill_buf()?.starts_with(&[0x1f, 0x8b]);
+        let bytes: Box<dyn Read> =
+            if gzipped { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
+        let reader = Box::new(BufReader::new(DecodeReaderBytes::new(bytes)));
+        Ok(Self { reader, number: 0, current: String::new() })
     }
 
-    requests.sort_by(|a, b| a.at.total_cmp(&b.at));
-    let start = requests.first().ok_or_else(|| TraceError::Empty(path.to_owned()))?.at;
-    requests.iter_mut().for_each(|request| request.at -= start);
-    spread_ties(&mut requests);
-    let name = if azure { "azure" } else { "mooncake" };
-    Ok(Workload { name: name.to_owned(), requests, speeds: vec![1.0; replicas] })
+    /// Moves to the next line that is not blank, and says whether there was one.
+    fn advance(&mut self) -> Result<bool, Fault> {
+        loop {
+            let mut bytes = Vec::new();
+            let mut bounded = self.reader.by_ref().take(MAX_LINE_BYTES);
+            let length = bounded.read_until(b'\n', &mut bytes).map_err(Fault::Io)?;
+            self.number += 1;
+            self.current = String::from_utf8_lossy(&bytes).into_owned();
+            if length as u64 == MAX_LINE_BYTES {
+                return Err(Fault::at(self.number)("the line is over 1 MiB long".to_owned()));
+            } else if length == 0 || !self.text().is_empty() {
+                return Ok(length > 0);
+            }
+        }
+    }
+
+    fn text(&self) -> &str {
+        self.current.trim_start_matches('\u{feff}').trim()
+    }
+
+    /// What `parse` makes of this line and those after it, up to `limit` results.
+    fn parse_each<T>(
+        mut self,
+        limit: usize,
+        mut parse: impl FnMut(&str, usize) -> Result<Option<T>, String>,
+    ) -> Result<Vec<T>, Fault> {
+        let mut all = Vec::new();
+        while all.len() < limit {
+            all.extend(parse(self.text(), self.number).map_err(Fault::at(self.number))?);
+            if !self.advance()? {
+                break;
+            }
+        }
+        Ok(all)
+    }
+}
+
+/// A JSON error without the parser's own position, which is always on its line 1.
+fn json_problem(error: &serde_json::Error) -> String {
+    let text = error.to_string();
+    text.split(" at line ").next().unwrap_or(&text).to_owned()
+}
+
+/// A length in tokens, of at least 1. Tools that keep numbers as floats write 374 as `374.0`.
+fn tokens(name: &str, count: f64) -> Result<u32, String> {
+    if count < 0.0 || count.fract() != 0.0 {
+        Err(format!("{name} is {count}; expected a whole number, 0 or more"))
+    } else if count > MAX_TOKENS as f64 {
+        Err(format!("a length of {count:.0} tokens is above the limit of {MAX_TOKENS}"))
+    } else {
+        Ok((count as u32).max(1))
+    }
+}
+
+/// Text that only the request on `line` has, and those that are made to repeat it.
+fn own_passage(line: usize, tokens: u32) -> Passage {
+    Passage { id: u64::MAX - line as u64, tokens, speaker: Speaker::User }
+}
+
+fn check_times(sorted: &[Row]) -> Result<(), Fault> {
+    let Some(median) = sorted.get(sorted.len() / 2) else { return Ok(()) };
+    let is_wild =
+        |row: &&Row| (row.request.at - median.request.at).abs() > MAX_DAYS_FROM_MEDIAN * 86_400.0;
+    sorted.iter().find(is_wild).map_or(Ok(()), |row| {
+        Err(Fault::at(row.line)(format!("its time is over a year from line {}'s", median.line)))
+    })
 }
 
 /// Mooncake's clock ticks every 3 s. Taken literally, that would be a series of bursts, so requests
@@ -86,65 +188,4 @@ fn spread_ties(requests: &mut [Request]) {
         let spacing = gap / tick.len() as f64;
         tick.iter_mut().enumerate().for_each(|(nth, request)| request.at += spacing * nth as f64);
     }
-}
-
-#[derive(Deserialize)]
-struct MooncakeLine {
-    timestamp: f64,
-    input_length: u32,
-    output_length: u32,
-    hash_ids: Vec<u64>,
-}
-
-fn mooncake_request(line: &str, index: usize) -> Result<Request, String> {
-    let line: MooncakeLine = serde_json::from_str(line).map_err(|error| {
-        // The parser's own position is always on its line 1.
-        let text = error.to_string();
-        format!("not a Mooncake request: {}", text.split(" at line ").next().unwrap_or(&text))
-    })?;
-    request(line.timestamp / 1e3, line.input_length, line.output_length, &line.hash_ids, index)
-}
-
-fn azure_request(line: &str, index: usize) -> Result<Request, String> {
-    let fields: Vec<_> = line.split(',').map(str::trim).collect();
-    let [time, prompt, output] = fields[..] else {
-        return Err(format!("expected the 3 fields {AZURE_HEADER}, found {}", fields.len()));
-    };
-    let at = seconds(time).ok_or_else(|| {
-        format!("TIMESTAMP is {time:?}; expected one like 2023-11-16 18:15:46.68")
-    })?;
-    let count = |name, text: &str| {
-        text.parse().map_err(|_| format!("{name} is {text:?}; expected a whole number"))
-    };
-    request(at, count("ContextTokens", prompt)?, count("GeneratedTokens", output)?, &[], index)
-}
-
-fn seconds(time: &str) -> Option<f64> {
-    let time = humantime::parse_rfc3339_weak(time.trim_end_matches("+00:00")).ok()?;
-    Some(time.duration_since(std::time::UNIX_EPOCH).ok()?.as_secs_f64())
-}
-
-/// Tokens that `block_ids` do not cover are shared with no other request.
-fn request(
-    at: f64,
-    prompt_tokens: u32,
-    output_tokens: u32,
-    block_ids: &[u64],
-    index: usize,
-) -> Result<Request, String> {
-    let longest = prompt_tokens.max(output_tokens);
-    if longest > MAX_TOKENS {
-        return Err(format!("a length of {longest} tokens is above the limit of {MAX_TOKENS}"));
-    }
-    let mut left = prompt_tokens.max(1);
-    let mut prompt = Vec::new();
-    let blocks = block_ids.iter().map(|&id| (id, MOONCAKE_BLOCK_TOKENS));
-    for (id, most) in blocks.chain([(u64::MAX - index as u64, u32::MAX)]) {
-        if left > 0 {
-            prompt.push(Passage { id, tokens: left.min(most), speaker: Speaker::User });
-            left = left.saturating_sub(most);
-        }
-    }
-    let output_tokens = output_tokens.max(1);
-    Ok(Request { at, prompt: prompt.into(), output_tokens, ..Request::default() })
 }
