@@ -5,6 +5,7 @@
 
 mod cache;
 mod costs;
+mod profile;
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -12,6 +13,7 @@ use std::time::Duration;
 use cache::Cache;
 pub use cache::{BlockEvent, Tier};
 pub use costs::Costs;
+pub use profile::Profile;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 /// One request.

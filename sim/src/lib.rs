@@ -12,6 +12,8 @@ pub mod report;
 pub mod scenario;
 pub mod summary;
 pub mod sweep;
+#[doc(hidden)]
+pub mod targets;
 pub mod workload;
 
 /// The word that selects `value` on a command line.

@@ -1,0 +1,121 @@
+//! The project's targets for the queue and for learned cache sizes. The virtual and the live
+//! benchmark both judge by them. This is no part of the crate's interface.
+
+use std::ops::RangeInclusive;
+
+use crate::report::Figures;
+use crate::scenario::{Comparison, Row, Scenario};
+use crate::summary::table;
+
+/// A trace runs at the rate where least request gives this many times the no-queue TTFT.
+pub const TRACE_SLOWDOWN: f64 = 4.0;
+/// An overload is this many times that rate.
+pub const OVERLOAD: f64 = 1.5;
+
+/// One row for each target that some results could test.
+#[derive(Default)]
+pub struct Targets(Vec<Vec<String>>);
+
+impl Targets {
+    /// Judges a scenario, leaving out any target whose routers did not run.
+    pub fn scenario(&mut self, comparison: &Comparison) {
+        let Comparison { scenario, calm, rows, .. } = comparison;
+        let row = |label| rows.iter().find(|row| row.label == label);
+        let score = |label| row(label).map(|row| row.score);
+        let rivals = rows.iter().filter(|row| !row.label.starts_with("warmroute"));
+        let unqueued = rivals.clone().filter(|row| !row.label.ends_with(", queue"));
+        let [ours, calm] = [score("warmroute"), calm.iter().map(|it| it.score).reduce(f64::max)];
+        let over = |a: Option<f64>, b: Option<f64>| Some(a? / b?);
+        let mut judge = |measure, value: Option<f64>, wanted| {
+            if let Some(value) = value {
+                self.judge(&scenario.name(), measure, value, wanted);
+            }
+        };
+        match scenario {
+            Scenario::BatchDump | Scenario::TenantDump => {
+                let dump = |row: &Row| row.groups.get("batch").or(row.groups.get("bulk")).copied();
+                let done = |label| Some(dump(row(label)?)?.finish_seconds);
+                judge("p90 / alone", over(ours, calm), 0.0..=4.0);
+                judge("p90 / alone, 2 gateways", over(score("warmroute-x2"), calm), 0.0..=6.0);
+                let slowdown = over(done("warmroute"), done("least-request"));
+                judge("Dump's time / least request's", slowdown, 0.0..=1.1);
+            }
+            Scenario::BusyTenants => {
+                judge("Service", ours, 2.55..=3.45);
+                judge("Service, 4 gateways", score("warmroute-x4"), 2.55..=3.45);
+            }
+            Scenario::ManyAgents => {
+                judge("Turns / peak", over(ours, calm), 0.85..=f64::INFINITY);
+                let best = rivals.map(|row| row.score).reduce(f64::max);
+                judge("Turns / best rival", over(ours, best), 2.0..=f64::INFINITY);
+                let best = unqueued.map(|row| row.score).reduce(f64::max);
+                judge("Turns / best rival with no queue", over(ours, best), 2.0..=f64::INFINITY);
+            }
+            Scenario::HostTier | Scenario::ReportedHostTier => {
+                // LMetric is a paper's rule, and here it sees every cache exactly.
+                let products = rivals.filter(|row| row.label != "lmetric");
+                let best = products.map(|row| row.score).reduce(f64::min);
+                judge("Mean TTFT / best product's", over(ours, best), 0.0..=1.0);
+            }
+            Scenario::SmallCache => judge("Points of error", over(ours, Some(0.01)), -5.0..=5.0),
+        }
+    }
+
+    /// Judges warmroute with its queue on and off, above saturation.
+    pub fn overload(&mut self, case: &str, runs: [Figures; 2]) {
+        let [on, off] = runs.map(|run| run.summary);
+        let mut judge = |measure, ratio, most| self.judge(case, measure, ratio, 0.0..=most);
+        judge("Mean TTFT, queue on / off", on.ttft_mean_seconds / off.ttft_mean_seconds, 0.6);
+        judge("p50, queue on / off", on.ttft_p50_seconds / off.ttft_p50_seconds, 0.4);
+        judge("p99, queue on / off", on.ttft_p99_seconds / off.ttft_p99_seconds, 1.5);
+    }
+
+    /// The same, below saturation.
+    pub fn calm(&mut self, case: &str, [on, off]: [Figures; 2]) {
+        let ttft = on.summary.ttft_mean_seconds / off.summary.ttft_mean_seconds;
+        self.judge(case, "Mean TTFT, queue on / off", ttft, 0.0..=1.03);
+        let throughput = on.throughput() / off.throughput();
+        self.judge(case, "Throughput, queue on / off", throughput, 0.97..=f64::INFINITY);
+    }
+
+    fn judge(&mut self, case: &str, measure: &str, value: f64, wanted: RangeInclusive<f64>) {
+        let verdict = if wanted.contains(&value) { "met" } else { "MISSED" };
+        let wanted = match wanted.into_inner() {
+            (0.0, most) => format!("at most {most}"),
+            (least, f64::INFINITY) => format!("at least {least}"),
+            (least, most) => format!("{least} to {most}"),
+        };
+        let value = format!("{value:.2}");
+        self.0.push([case, measure, &value, &wanted, verdict].map(Into::into).into());
+    }
+
+    /// The rows, as Markdown.
+    pub fn table(self) -> String {
+        table(&["Case", "Measure", "Value", "Wanted", "Target"], 2, self.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_scenario_is_judged_against_its_peak_and_the_rivals_that_ran() {
+        let row =
+            |(label, score): (&str, f64)| Row { label: label.into(), score, groups: [].into() };
+        let calm = [("20 agents", 4.0), ("30 agents", 2.0)].map(row).into();
+        let rows =
+            [("warmroute", 3.6), ("warmroute-x2", 9.0), ("blend", 1.2), ("blend, queue", 2.0)];
+        let mut targets = Targets::default();
+        targets.scenario(&Scenario::ManyAgents.comparison(calm, rows.map(row).into()));
+        targets.scenario(&Scenario::BusyTenants.comparison(vec![], vec![row(("blend", 1.0))]));
+        assert_eq!(
+            targets.0.iter().map(|row| row[1..].join(", ")).collect::<Vec<_>>(),
+            [
+                "Turns / peak, 0.90, at least 0.85, met",
+                "Turns / best rival, 1.80, at least 2, MISSED",
+                "Turns / best rival with no queue, 3.00, at least 2, met",
+            ]
+        );
+    }
+}
