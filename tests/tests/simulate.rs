@@ -43,12 +43,64 @@ fn a_trace_gives_a_table_of_every_rule_and_a_plot() {
 }
 
 #[test]
+fn a_profile_gives_the_defaults_that_flags_override() {
+    let figure = |name: &str, more: &[&str]| points(more)[0][name].as_f64().unwrap();
+    let ttft = |more: &[&str]| figure("ttft_mean_seconds", more);
+    assert!(ttft(&["--profile", "gpt-oss-120b"]) < ttft(&[]));
+    assert!(ttft(&["--profile", "gpt-oss-120b", "--prefill-rate", "3000"]) > ttft(&[]));
+    assert!(ttft(&["--doubling-depth", "2000"]) > ttft(&[]));
+    assert!(ttft(&["--unstreamed"]) > 5.0 * ttft(&[]));
+    let hits = |more: &[&str]| figure("cache_hit_rate", more);
+    assert!(hits(&["--cache-replies"]) > hits(&[]));
+    let small = ["--replicas", "1", "--kv-tokens", "30000"];
+    assert!(hits(&[&small[..], &["--host-tokens", "500000"]].concat()) > hits(&small) + 0.1);
+}
+
+#[test]
+fn a_scenario_gives_each_class_its_figures_with_the_queue_off_and_on() {
+    let output = simulate("--scenario batch-dump --rule dynamo --gateways 2 --json", &[]);
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let [off, on] = [0, 1].map(|at| &report["scenarios"][0]["rows"][at]);
+    assert_eq!([&off["label"], &on["label"]], ["dynamo-x2", "dynamo-x2, queue"]);
+    assert_eq!(on["groups"]["batch"]["served"], 140);
+    assert_eq!(on["score"], on["groups"]["default"]["ttft_p90_seconds"]);
+    assert!(on["score"].as_f64().unwrap() < off["score"].as_f64().unwrap() / 5.0);
+}
+
+#[test]
+fn twice_the_replicas_bear_a_higher_rate() {
+    let rate = |replicas| {
+        let flags = "--highest-load --workload no-reuse --requests 150 --rule lmetric --json";
+        let output = simulate(flags, &["--replicas", replicas]);
+        let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+        report["workloads"][0]["limits"][0]["requests_per_second"].as_f64().unwrap()
+    };
+    assert!(rate("2") > 1.5 * rate("1"));
+}
+
+#[test]
+fn a_stored_decision_log_replays_at_multiples_of_its_own_rate() {
+    let log = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/decisions-format-1.jsonl");
+    let output = simulate("--pace 2 --replicas 1 --rule warmroute --json --trace", &[log]);
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let point = &report["workloads"][0]["points"][0];
+    assert_eq!(point["served"], 5);
+    assert!((point["requests_per_second"].as_f64().unwrap() - 2.0 * 5.0 / 71.436).abs() < 1e-6);
+    assert!(point["cache_hit_rate"].as_f64().unwrap() > 0.1);
+}
+
+#[test]
 fn bad_input_fails_with_its_cause() {
     let cases = [
         ("--trace no-such-file", "cannot read the trace no-such-file"),
         ("--load 0", "expected a number from 0.01"),
         ("--step-time 1year", "expected at most 1s"),
         ("--requests 5 --kv-tokens 10", "raise --kv-tokens"),
+        ("--rate 1 --load 1", "cannot be used with"),
+        ("--scenario batch-dump --rate 3", "cannot be used with"),
+        ("--scenario host-tier --kv-tokens 9", "cannot be used with"),
+        ("--scenario many-agents --overflow 1000", "expected a number from 0.5 to 10"),
+        ("--pace 2", "--trace"),
     ];
     for (flags, expected) in cases {
         let output = simulate(flags, &[]);

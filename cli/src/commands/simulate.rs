@@ -1,20 +1,25 @@
 //! `warmroute simulate`
 
+mod costs;
+
 use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
 
 use anyhow::Context;
+use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
-use clap::{ValueEnum, value_parser};
-use warmroute_core::settings::Weights;
-use warmroute_sim::engine::Costs;
-use warmroute_sim::fleet::{Rule, VirtualFleet};
+use serde_json::{Value, json};
+use warmroute_core::settings::{Settings, Weights};
+use warmroute_sim::capacity::{limits, limits_table};
+use warmroute_sim::fleet::{BLOCK_TOKENS, Rule, Setup, VirtualFleet};
 use warmroute_sim::plot::plot;
+use warmroute_sim::scenario::{Scenario, Staging};
 use warmroute_sim::summary::time_text;
-use warmroute_sim::sweep::{Curves, Sweep};
+use warmroute_sim::sweep::Curves;
 use warmroute_sim::workload::{Pattern, Workload, read_trace};
+
+use self::costs::CostArgs;
 
 const REQUESTS_PER_REPLICA: usize = 500;
 /// Every prompt's hashes stay in memory, so a large fleet gets fewer requests a replica.
@@ -25,9 +30,18 @@ pub(crate) struct Args {
     /// Generated workloads to run [default: all, unless there is a trace]
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     workload: Vec<Pattern>,
-    /// A Mooncake or Azure trace to replay, gzipped or not
+    /// A decision log, or a Mooncake or Azure trace, to replay; gzipped or not
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
+    /// Run these fixed fleets under pressure instead, with each rule's queue on and off
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    #[arg(conflicts_with_all = ["workload", "trace", "replicas", "requests", "loads", "plots"])]
+    #[arg(conflicts_with_all = ["kv_tokens", "host_tokens"])]
+    scenario: Vec<Scenario>,
+    /// How many times over a scenario's agents or documents would fill the GPU caches
+    #[arg(long, value_name = "N", value_parser = overflow, requires = "scenario")]
+    #[arg(default_value_t = Staging::default().overflow)]
+    overflow: f64,
     /// The size of the fleet
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = count_up_to(1_000))]
     replicas: usize,
@@ -36,15 +50,32 @@ pub(crate) struct Args {
     requests: Option<usize>,
     /// Loads to run, as shares of what the fleet could serve with a perfect cache
     #[arg(long, value_name = "SHARE", value_delimiter = ',', value_parser = positive)]
-    #[arg(default_value = "0.3,0.5,0.7")]
+    #[arg(default_value = "0.3,0.5,0.7", group = "loads")]
     load: Vec<f64>,
     /// Loads to run, in requests a second
     #[arg(long, value_name = "N", value_delimiter = ',', value_parser = positive)]
-    #[arg(conflicts_with = "load")]
+    #[arg(group = "loads")]
     rate: Vec<f64>,
+    /// Loads to run, as multiples of the trace's own rate
+    #[arg(long, value_name = "N", value_delimiter = ',', value_parser = positive)]
+    #[arg(group = "loads", requires = "trace", conflicts_with = "workload")]
+    pace: Vec<f64>,
+    /// Find the highest load at which 90% of requests get their first token within 3 times their
+    /// no-queue time plus 0.5 s, with each rule's queue on and off
+    #[arg(long, group = "loads", conflicts_with = "plots")]
+    highest_load: bool,
     /// Routing rules to compare [default: all]
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     rule: Vec<Rule>,
+    /// Run each rule that has a queue both with it and without
+    #[arg(long)]
+    compare_queues: bool,
+    /// How many gateways share the traffic
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count_up_to(16))]
+    gateways: usize,
+    /// Stream no reply, so that a first token shows only at the reply's end
+    #[arg(long)]
+    unstreamed: bool,
     /// Take warmroute's weights from this config
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -61,47 +92,6 @@ pub(crate) struct Args {
     costs: CostArgs,
 }
 
-#[derive(clap::Args)]
-#[command(next_help_heading = "Costs of one replica")]
-struct CostArgs {
-    /// Tokens prefilled a second
-    #[arg(long, value_name = "N", value_parser = positive)]
-    #[arg(default_value_t = Costs::default().prefill_tokens_per_second)]
-    prefill_rate: f64,
-    /// The most tokens prefilled in one step
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
-    #[arg(default_value_t = Costs::default().chunk_tokens)]
-    chunk_tokens: u32,
-    /// The fixed time of a step
-    #[arg(long, value_name = "TIME", value_parser = brief, default_value = "12ms")]
-    step_time: Duration,
-    /// What each live KV token adds to a step
-    #[arg(long, value_name = "TIME", value_parser = brief, default_value = "40ns")]
-    kv_token_time: Duration,
-    /// The size of the KV cache
-    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
-    #[arg(default_value_t = Costs::default().kv_tokens)]
-    kv_tokens: u64,
-    /// The most requests that run at once
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
-    #[arg(default_value_t = Costs::default().max_running)]
-    max_running: u32,
-}
-
-impl CostArgs {
-    fn costs(&self) -> Costs {
-        Costs {
-            prefill_tokens_per_second: self.prefill_rate,
-            chunk_tokens: self.chunk_tokens,
-            step_seconds: self.step_time.as_secs_f64(),
-            live_token_seconds: self.kv_token_time.as_secs_f64(),
-            kv_tokens: self.kv_tokens,
-            max_running: self.max_running,
-            ..Costs::default()
-        }
-    }
-}
-
 fn count_up_to(most: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=most)
 }
@@ -111,56 +101,71 @@ fn positive(text: &str) -> Result<f64, &'static str> {
     number.ok_or("expected a number from 0.01 to 1e9")
 }
 
-fn brief(text: &str) -> Result<Duration, String> {
-    let time = humantime::parse_duration(text).map_err(|error| error.to_string())?;
-    if time > Duration::from_secs(1) { Err("expected at most 1s".to_owned()) } else { Ok(time) }
+fn overflow(text: &str) -> Result<f64, &'static str> {
+    let number = text.parse().ok().filter(|number| (0.5..=10.0).contains(number));
+    number.ok_or("expected a number from 0.5 to 10")
 }
 
 pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     tokio::task::spawn_blocking(move || simulate(&args)).await?
 }
 
+/// The results of one workload or scenario, in both forms.
+struct Section {
+    text: String,
+    json: Value,
+}
+
 fn simulate(args: &Args) -> anyhow::Result<()> {
-    let costs = args.costs.costs();
-    let weights = match &args.config {
-        Some(file) => warmroute_config::load_partial(file)?.routing.weights,
-        None => Weights::default(),
-    };
-    let workloads = workloads(args)?;
+    let (costs, setups, workloads) = (args.costs.costs(), setups(args)?, workloads(args)?);
     if let Some(folder) = &args.plots {
         std::fs::create_dir_all(folder)
             .with_context(|| format!("cannot create the folder {}", folder.display()))?;
     }
+    let scenarios = args.scenario.iter().map(|&each| Ok(scenario(args, each, &setups)));
+    let workloads = workloads.into_iter().map(|workload| {
+        let block = u64::from(BLOCK_TOKENS);
+        let fits = |tokens: u32| u64::from(tokens) <= costs.kv_tokens / block * block;
+        anyhow::ensure!(
+            workload.requests.iter().any(|it| fits(it.prompt_tokens() + it.output_tokens)),
+            "no request of {} fits in a KV cache of {} tokens; raise --kv-tokens",
+            workload.name,
+            costs.kv_tokens
+        );
+        let workload = if args.unstreamed { workload.unstreamed() } else { workload };
+        let fleet = VirtualFleet::new(workload, costs);
+        if args.highest_load { Ok(search(&fleet, &setups)) } else { sweep(args, &fleet, &setups) }
+    });
 
     let mut out = std::io::stdout();
     let mut results = Vec::new();
-    for workload in workloads {
-        let curves = sweep(args, VirtualFleet::new(workload, costs), weights);
-        anyhow::ensure!(
-            curves.points.iter().any(|point| point.summary.served > 0),
-            "no request of {} fits in a KV cache of {} tokens; raise --kv-tokens",
-            curves.workload,
-            costs.kv_tokens
-        );
-        if let Some(folder) = &args.plots {
-            let file = folder.join(&curves.workload).with_extension("svg");
-            std::fs::write(&file, plot(&curves))
-                .with_context(|| format!("cannot write {}", file.display()))?;
-        }
+    for section in scenarios.chain(workloads) {
+        let Section { text, json } = section?;
         if !args.json {
-            let Curves { workload, replicas, no_queue_ttft_seconds, .. } = &curves;
-            let alone = time_text(*no_queue_ttft_seconds);
-            writeln!(out, "{workload} on {replicas} simulated replicas (no-queue TTFT {alone})\n")?;
-            writeln!(out, "{}\n", curves.table())?;
+            writeln!(out, "{text}\n")?;
         }
-        results.push(curves);
+        results.push(json);
     }
     if args.json {
-        let report =
-            serde_json::json!({ "simulated": true, "seed": args.seed, "workloads": results });
-        writeln!(out, "{report:#}")?;
+        let kind = if args.scenario.is_empty() { "workloads" } else { "scenarios" };
+        writeln!(out, "{:#}", json!({ "simulated": true, "seed": args.seed, kind: results }))?;
     }
     Ok(())
+}
+
+fn setups(args: &Args) -> anyhow::Result<Vec<Setup>> {
+    let weights = match &args.config {
+        Some(file) => warmroute_config::load_partial(file)?.routing.weights,
+        None => Weights::default(),
+    };
+    let both_ways = args.compare_queues || args.highest_load || !args.scenario.is_empty();
+    let setups = |&rule| {
+        let settings = Settings { weights, ..Settings::default() };
+        let setup = Setup { gateways: args.gateways, settings, ..Setup::new(rule, args.seed) };
+        if both_ways { setup.both_ways() } else { vec![setup] }
+    };
+    let chosen = |rule: &&Rule| args.rule.is_empty() || args.rule.contains(rule);
+    Ok(Rule::value_variants().iter().filter(chosen).flat_map(setups).collect())
 }
 
 fn workloads(args: &Args) -> anyhow::Result<Vec<Workload>> {
@@ -168,7 +173,7 @@ fn workloads(args: &Args) -> anyhow::Result<Vec<Workload>> {
     if let Some(file) = &args.trace {
         workloads.push(read_trace(file, args.requests.unwrap_or(usize::MAX), args.replicas)?);
     }
-    let all = args.workload.is_empty() && args.trace.is_none();
+    let all = args.workload.is_empty() && args.trace.is_none() && args.scenario.is_empty();
     let patterns = if all { Pattern::value_variants() } else { &args.workload };
     let count =
         args.requests.unwrap_or(MOST_DEFAULT_REQUESTS.min(REQUESTS_PER_REPLICA * args.replicas));
@@ -176,24 +181,53 @@ fn workloads(args: &Args) -> anyhow::Result<Vec<Workload>> {
     Ok(workloads)
 }
 
-fn sweep(args: &Args, fleet: VirtualFleet, weights: Weights) -> Curves {
-    let capacity = fleet.workload().capacity(fleet.costs());
-    let mut rates = args.rate.clone();
-    if rates.is_empty() {
-        rates.extend(args.load.iter().map(|load| load * capacity));
+fn scenario(args: &Args, scenario: Scenario, setups: &[Setup]) -> Section {
+    let Args { overflow, unstreamed, seed, .. } = *args;
+    let name = scenario.name();
+    eprintln!("simulating {name}: {} runs", setups.len());
+    let staging = Staging { costs: args.costs.costs(), overflow, unstreamed, seed };
+    let comparison = scenario.compare(staging, setups);
+    let text = format!("{name} on simulated replicas\n\n{}", comparison.table());
+    Section { text, json: json!(comparison) }
+}
+
+fn search(fleet: &VirtualFleet, setups: &[Setup]) -> Section {
+    let Workload { name, speeds, .. } = fleet.workload();
+    eprintln!("simulating {name}: {} searches", setups.len());
+    let limits = limits(fleet, setups);
+    Section {
+        text: format!("{}\n\n{}", heading(fleet), limits_table(setups, &limits)),
+        json: json!({ "workload": name, "replicas": speeds.len(), "limits": limits }),
     }
+}
+
+fn heading(fleet: &VirtualFleet) -> String {
+    let workload @ Workload { name, speeds, .. } = fleet.workload();
+    let alone = time_text(workload.no_queue_ttft(fleet.costs()));
+    format!("{name} on {} simulated replicas (no-queue TTFT {alone})", speeds.len())
+}
+
+fn rates(args: &Args, fleet: &VirtualFleet) -> Vec<f64> {
+    let (multiples, unit) = match (&args.rate[..], &args.pace[..]) {
+        ([], []) => (&args.load[..], fleet.workload().capacity(fleet.costs())),
+        ([], paces) => (paces, fleet.workload().own_rate()),
+        (rates, _) => (rates, 1.0),
+    };
+    let mut rates: Vec<_> = multiples.iter().map(|multiple| multiple * unit).collect();
     rates.sort_by(f64::total_cmp);
     rates.dedup();
-    let chosen = |rule: &&Rule| args.rule.is_empty() || args.rule.contains(rule);
-    let rules: Vec<_> = Rule::value_variants().iter().filter(chosen).copied().collect();
+    rates
+}
 
-    let (name, total) = (&fleet.workload().name, rules.len() * rates.len());
+fn sweep(args: &Args, fleet: &VirtualFleet, setups: &[Setup]) -> anyhow::Result<Section> {
+    let rates = rates(args, fleet);
+    let (name, total) = (&fleet.workload().name, setups.len() * rates.len());
     let terminal = std::io::stderr().is_terminal();
     let done = AtomicUsize::new(0);
     if !terminal {
         eprintln!("simulating {name}: {total} runs");
     }
-    let curves = Sweep { rules, rates, weights, seed: args.seed }.run(&fleet, || {
+    let curves = Curves::measure(fleet, setups, &rates, || {
         if terminal {
             eprint!("\rsimulating {name}: {}/{total}", done.fetch_add(1, Ordering::Relaxed) + 1);
         }
@@ -201,5 +235,10 @@ fn sweep(args: &Args, fleet: VirtualFleet, weights: Weights) -> Curves {
     if terminal {
         eprint!("\r\x1b[K");
     }
-    curves
+    if let Some(folder) = &args.plots {
+        let file = folder.join(name).with_extension("svg");
+        std::fs::write(&file, plot(&curves))
+            .with_context(|| format!("cannot write {}", file.display()))?;
+    }
+    Ok(Section { text: format!("{}\n\n{}", heading(fleet), curves.table()), json: json!(curves) })
 }
