@@ -20,13 +20,14 @@ pub mod request;
 pub mod settings;
 
 // A request's life.
-pub mod flight;
+pub mod exchange;
 
 // The layers under it.
 mod http;
 mod routing;
 mod state;
 
+pub use exchange::flight;
 pub use http::{head, hold, refusal, scan, usage};
 pub use routing::{pick, policy};
 pub use state::{change, router};

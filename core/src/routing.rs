@@ -3,3 +3,4 @@
 pub(crate) mod overlap;
 pub mod pick;
 pub mod policy;
+pub(crate) mod route;

@@ -1,6 +1,7 @@
 //! The plugin's configuration: what concerns this host. Pools and settings come from the agent.
 
 use serde::Deserialize;
+use warmroute_core::exchange::Fallback;
 use warmroute_core::fleet::Fleet;
 use warmroute_core::request::id_hash;
 
@@ -53,8 +54,8 @@ impl Config {
 
     /// Without a list of paths the filter is a guest in someone's route table, which may well know
     /// what to do with a request that fits no pool.
-    pub(crate) fn owns_routes(&self) -> bool {
-        !self.paths.is_empty()
+    pub(crate) fn fallback(&self) -> Fallback {
+        if self.paths.is_empty() { Fallback::HostRoutes } else { Fallback::HostBalancer }
     }
 }
 

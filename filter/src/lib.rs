@@ -3,9 +3,10 @@
 //! Envoy runs one VM on each thread. Each keeps a whole [`warmroute_core::router::Router`], and they
 //! stay in step through a ring of changes in shared data. One of them, by a lease, holds the stream
 //! to the agent. No request waits for the network.
+//!
+//! Only `abi` touches wasm. The rest calls a `Host`, and so also runs under plain `cargo test`.
 
-#![cfg(target_arch = "wasm32")]
-#![expect(missing_docs, reason = "the SDK generates the entry point")]
+#![cfg(any(target_arch = "wasm32", test))]
 // A panic cuts every stream on its worker.
 #![deny(
     clippy::unwrap_used,
@@ -16,17 +17,16 @@
     clippy::string_slice
 )]
 
+#[cfg(target_arch = "wasm32")]
+mod abi;
 mod config;
-mod exchange;
-mod head;
 mod host;
 mod link;
+mod request;
 mod root;
 mod shared;
 mod stats;
+#[cfg(test)]
+mod tests;
+mod vm;
 mod worker;
-
-proxy_wasm::main! {{
-    std::panic::set_hook(Box::new(|panic| host::log(host::LogLevel::Critical, &panic.to_string())));
-    proxy_wasm::set_root_context(|_| Box::new(root::Root::default()));
-}}

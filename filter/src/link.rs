@@ -2,13 +2,14 @@
 //! bound on what has been sent but not acknowledged, since sends show no back-pressure.
 
 use std::collections::VecDeque;
+use std::rc::Rc;
 
 use prost::Message;
 use warmroute_core::router::SHARDS;
 use warmroute_core::{Millis, elapsed};
 use warmroute_wire::v1;
 
-use crate::host::{self, LogLevel};
+use crate::host::{Headers, Host, Level};
 use crate::shared;
 use crate::worker::Worker;
 
@@ -22,6 +23,7 @@ const MAX_UNACKNOWLEDGED_BYTES: usize = 2 << 20;
 const MAX_UNACKNOWLEDGED_MESSAGES: usize = 256;
 
 struct Stream {
+    host: Rc<dyn Host>,
     token: u32,
     /// A position in the config's list.
     agent: usize,
@@ -36,9 +38,13 @@ struct Stream {
 
 impl Stream {
     fn open(agent: usize, worker: &Worker, now: Millis) -> Option<Self> {
-        let config = &worker.config;
-        let token = host::open_stream(config.agents.get(agent)?, config.agent_token.as_deref())?;
+        let (host, config) = (&*worker.host, &worker.config);
+        let bearer =
+            config.agent_token.as_ref().map(|it| ("authorization", format!("Bearer {it}")));
+        let token = host
+            .open_stream(config.agents.get(agent)?.as_bytes(), &Headers::of(bearer.as_slice()))?;
         let mut stream = Self {
+            host: Rc::clone(&worker.host),
             token,
             agent,
             heard_at: now,
@@ -48,9 +54,10 @@ impl Stream {
             has_peers: false,
         };
         let hello = v1::Hello {
-            gateway_id: shared::gateway_id().unwrap_or(config.tag),
-            gateway_name: host::property("xds\0node\0id")
-                .or_else(|| host::property("node\0id"))
+            gateway_id: shared::gateway_id(host).unwrap_or(config.tag),
+            gateway_name: host
+                .text_property("xds\0node\0id")
+                .or_else(|| host.text_property("node\0id"))
                 .unwrap_or_default(),
             filter_version: env!("CARGO_PKG_VERSION").to_owned(),
             module_sha256: config.module_sha256.clone(),
@@ -68,7 +75,7 @@ impl Stream {
         let mut bytes = message.encode_to_vec();
         parts.iter().for_each(|part| bytes.extend_from_slice(part));
         self.unacknowledged.push_back(bytes.len());
-        host::send(self.token, &bytes)
+        self.host.send(self.token, &bytes)
     }
 
     fn has_room(&self) -> bool {
@@ -88,7 +95,8 @@ impl Stream {
             return true;
         }
         let changes = worker.relay.replace(Vec::new()).unwrap_or_default();
-        let records = if with_records { worker.records.collect() } else { Default::default() };
+        let records =
+            if with_records { worker.records.collect(&*self.host) } else { Default::default() };
         let mut message =
             v1::GatewayMessage { records_dropped: records.dropped, ..Default::default() };
         let owed = self.shards_owed.by_ref().map(|shard| worker.router.export_shard(shard));
@@ -102,7 +110,7 @@ impl Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        host::cancel(self.token);
+        self.host.cancel(self.token);
     }
 }
 
@@ -130,12 +138,11 @@ impl Link {
 
     pub(crate) fn tick(&mut self, worker: &mut Worker, with_records: bool, now: Millis) {
         let silent = |stream: &Stream| elapsed(stream.heard_at, now) > SILENCE;
-        if self
-            .active
-            .as_mut()
-            .is_some_and(|stream| silent(stream) || !stream.flush(worker, with_records))
-        {
-            self.lose_active(worker, "it stopped answering", now);
+        if let Some(stream) = &mut self.active {
+            let works = if silent(stream) { false } else { stream.flush(worker, with_records) };
+            if !works {
+                self.lose_active(worker, "it stopped answering", now);
+            }
         }
         if self.attempt.as_ref().is_some_and(silent) {
             self.fail_attempt(worker, now);
@@ -158,7 +165,7 @@ impl Link {
         let Ok(message) = v1::AgentMessage::decode(bytes) else { return };
         if let Some(stream) = self.attempt.take_if(|stream| stream.token == token) {
             let name = worker.config.agents.get(stream.agent).map_or("", String::as_str);
-            host::log(LogLevel::Info, &format!("warmroute: connected to the agent at {name}"));
+            worker.host.log(Level::Info, &format!("warmroute: connected to the agent at {name}"));
             self.active = Some(stream);
             (self.next_agent, self.back_off) = (0, 0);
             (self.waiting_since, self.wait) = (now, RETURN_EVERY);
@@ -184,7 +191,7 @@ impl Link {
             self.lose_active(worker, &format!("gRPC status {status}"), now);
         } else if is_it(&self.attempt) {
             if status == UNAUTHENTICATED && self.back_off < LONGEST_BACK_OFF {
-                host::log(LogLevel::Warn, "warmroute: the agent refused this gateway's token");
+                worker.host.log(Level::Warn, "warmroute: the agent refused this gateway's token");
             }
             self.fail_attempt(worker, now);
         }
@@ -199,7 +206,7 @@ impl Link {
     }
 
     fn lose_active(&mut self, worker: &mut Worker, cause: &str, now: Millis) {
-        host::log(LogLevel::Warn, &format!("warmroute: lost the agent ({cause}); reconnecting"));
+        worker.host.log(Level::Warn, &format!("warmroute: lost the agent ({cause}); reconnecting"));
         self.next_agent = self.active.take().map_or(0, |stream| stream.agent + 1);
         (self.waiting_since, self.wait) = (now, FIRST_BACK_OFF);
         worker.relay = None;

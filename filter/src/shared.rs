@@ -8,7 +8,7 @@ pub(crate) mod outbox;
 pub(crate) mod ring;
 pub(crate) mod snapshot;
 
-use crate::host::{self, Cas};
+use crate::host::{Cas, Host};
 
 macro_rules! key {
     ($name:literal) => {
@@ -21,23 +21,23 @@ const GATEWAY_ID: &str = key!("gateway");
 
 /// Creates the keys that are written by compare-and-swap, which a host ignores for a new key. The
 /// first VM to be configured runs alone, on the main thread.
-pub(crate) fn create_keys(random: u64) {
-    if gateway_id().is_none() {
-        ring::create_keys();
-        lease::create_key();
-        outbox::create_key();
-        host::set_shared(GATEWAY_ID, &random.to_le_bytes(), Cas::ANY);
+pub(crate) fn create_keys(host: &dyn Host, random: u64) {
+    if gateway_id(host).is_none() {
+        ring::create_keys(host);
+        create(host, lease::KEY);
+        create(host, outbox::KEY);
+        host.set_shared(GATEWAY_ID, &random.to_le_bytes(), Cas::ANY);
     }
 }
 
 /// Names this Envoy process to the agent, across swaps.
-pub(crate) fn gateway_id() -> Option<u64> {
-    take_u64(&mut host::shared(GATEWAY_ID)?.0.as_slice())
+pub(crate) fn gateway_id(host: &dyn Host) -> Option<u64> {
+    take_u64(&mut host.shared(GATEWAY_ID)?.value.as_slice())
 }
 
-fn create(key: &str) {
-    if host::shared(key).is_some_and(|(value, _)| value.is_empty()) {
-        host::set_shared(key, &[0], Cas::ANY);
+fn create(host: &dyn Host, key: &str) {
+    if host.shared(key).is_some_and(|shared| shared.value.is_empty()) {
+        host.set_shared(key, &[0], Cas::ANY);
     }
 }
 

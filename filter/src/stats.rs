@@ -1,8 +1,34 @@
 //! Envoy stats. Their names are fixed, so no request can add one.
 
+use std::rc::Rc;
+
 use warmroute_core::decision::Reason;
 
-use crate::host::{Metric, MetricType};
+use crate::host::{Host, MetricKind};
+
+/// One of Envoy's stats. If the host would not define it, updates go nowhere.
+pub(crate) struct Metric {
+    host: Rc<dyn Host>,
+    id: Option<u32>,
+}
+
+impl Metric {
+    fn define(host: &Rc<dyn Host>, kind: MetricKind, name: &str) -> Self {
+        Self { host: Rc::clone(host), id: host.define_metric(kind, &format!("warmroute.{name}")) }
+    }
+
+    pub(crate) fn add(&self, count: u32) {
+        if let Some(id) = self.id {
+            self.host.add_to_metric(id, count);
+        }
+    }
+
+    pub(crate) fn set(&self, value: u64) {
+        if let Some(id) = self.id {
+            self.host.set_metric(id, value);
+        }
+    }
+}
 
 /// Counts locally, and tells the host on the next tick rather than on the request path.
 pub(crate) struct Counter {
@@ -11,13 +37,6 @@ pub(crate) struct Counter {
 }
 
 impl Counter {
-    fn define(name: &str) -> Self {
-        Self {
-            metric: Metric::define(MetricType::Counter, &format!("warmroute.{name}")),
-            unsent: 0,
-        }
-    }
-
     pub(crate) fn add(&mut self, count: u32) {
         self.unsent = self.unsent.saturating_add(count);
     }
@@ -42,19 +61,23 @@ pub(crate) struct Stats {
 }
 
 impl Stats {
-    pub(crate) fn define() -> Self {
-        let gauge = |name| Metric::define(MetricType::Gauge, name);
+    pub(crate) fn define(host: &Rc<dyn Host>) -> Self {
+        let gauge = |name| Metric::define(host, MetricKind::Gauge, name);
+        let counter = |name: &str| Counter {
+            metric: Metric::define(host, MetricKind::Counter, name),
+            unsent: 0,
+        };
         Self {
             decisions: Reason::ALL
-                .map(|reason| (reason, Counter::define(&format!("decisions.{}", reason.as_str())))),
-            refused: Counter::define("refused"),
-            early_picks: Counter::define("early_picks"),
-            records_dropped: Counter::define("records_dropped"),
-            sharing_failures: Counter::define("sharing_failures"),
-            observations: Metric::define(MetricType::Counter, "warmroute.observations"),
-            agent_connected: gauge("warmroute.agent_connected"),
-            in_flight: gauge("warmroute.in_flight"),
-            index_keys: gauge("warmroute.index_keys"),
+                .map(|reason| (reason, counter(&format!("decisions.{}", reason.as_str())))),
+            refused: counter("refused"),
+            early_picks: counter("early_picks"),
+            records_dropped: counter("records_dropped"),
+            sharing_failures: counter("sharing_failures"),
+            observations: Metric::define(host, MetricKind::Counter, "observations"),
+            agent_connected: gauge("agent_connected"),
+            in_flight: gauge("in_flight"),
+            index_keys: gauge("index_keys"),
         }
     }
 

@@ -1,8 +1,10 @@
-//! One root context's router, kept in step with the other VMs'.
+//! One plugin's router, kept in step with the other VMs'.
+
+use std::rc::Rc;
 
 use prost::Message;
 use warmroute_core::change::Change;
-use warmroute_core::decision::DecisionRecord;
+use warmroute_core::exchange::{Dispatch, Exchange};
 use warmroute_core::fleet::ReplicaId;
 use warmroute_core::observation::Signals;
 use warmroute_core::router::Router;
@@ -10,9 +12,9 @@ use warmroute_core::{Millis, elapsed};
 use warmroute_wire::{append_change, decode_change, encode_change, encode_record, v1};
 
 use crate::config::Config;
-use crate::host;
-use crate::shared::outbox::Batch;
-use crate::shared::ring::{Cursor, Entry, Kind};
+use crate::host::Host;
+use crate::shared::outbox::Records;
+use crate::shared::ring::{Cursor, Entry, EntryKind};
 use crate::shared::snapshot::{self, Snapshot};
 use crate::shared::{self, checkpoint, take_u64};
 use crate::stats::Stats;
@@ -24,19 +26,24 @@ const APPEND_ATTEMPTS: usize = 32;
 /// Changes beyond this are not relayed. The next heartbeat repairs the ledger.
 const MAX_RELAY_BYTES: usize = 1 << 20;
 
+/// The snapshots that the ring says were replaced.
+#[derive(Default)]
+struct Replaced {
+    fleet: bool,
+    observations: bool,
+}
+
 pub(crate) struct Worker {
+    pub(crate) host: Rc<dyn Host>,
     pub(crate) config: Config,
     pub(crate) router: Router,
-    /// Changes that the router has made and [`Worker::share`] has yet to pass on.
-    pub(crate) changes: Vec<Change>,
     /// This Envoy's changes as a part of a gateway message, while this VM talks to the agent.
     pub(crate) relay: Option<Vec<u8>>,
-    pub(crate) records: Batch,
+    pub(crate) records: Records,
     pub(crate) stats: Stats,
     pub(crate) random: fastrand::Rng,
-    /// Bytes of request bodies that are being held.
-    pub(crate) held_bytes: usize,
     cursor: Cursor,
+    /// Ring entries that have been applied here and are yet to be appended.
     entries: Vec<u8>,
     started: bool,
     /// Whether the fleet in use is one that the agent sent under another configuration.
@@ -49,27 +56,26 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
-    pub(crate) fn new(config: Config, seed: u64, now: Millis) -> Self {
-        let mut random = fastrand::Rng::with_seed(seed);
-        shared::create_keys(random.u64(..));
+    pub(crate) fn new(host: Rc<dyn Host>, config: Config, seed: u64) -> Self {
+        let (mut random, now) = (fastrand::Rng::with_seed(seed), host.now());
+        shared::create_keys(&*host, random.u64(..));
         let mut router = Router::new(random.u64(..));
         router.set_fleet(config.fleet.clone(), now);
         Self {
             config,
             router,
-            changes: Vec::new(),
             relay: None,
-            records: Batch::default(),
-            stats: Stats::define(),
+            records: Records::default(),
+            stats: Stats::define(&host),
             random,
-            held_bytes: 0,
             cursor: Cursor::new(),
             entries: Vec::new(),
             started: false,
             fleet_is_inherited: false,
             heard_at: None,
             ticked_at: 0,
-            unix_offset: host::unix_ms().wrapping_sub(now),
+            unix_offset: host.unix_ms().wrapping_sub(now),
+            host,
         }
     }
 
@@ -79,14 +85,14 @@ impl Worker {
         if std::mem::replace(&mut self.started, true) {
             return;
         }
-        let now = host::now();
+        let now = self.host.now();
         // Once for the epochs, which the replay needs, and again to be compared with the ledger.
         self.load_observations();
         self.read_ring();
         self.load_fleet();
         self.load_observations();
         self.cursor.overtaken = false;
-        checkpoint::restore(&mut self.router, now);
+        checkpoint::restore(&*self.host, &mut self.router, now);
         self.tick_router(now);
     }
 
@@ -94,54 +100,53 @@ impl Worker {
     pub(crate) fn catch_up(&mut self) {
         // Decoding a snapshot takes long enough for other workers to pick, so look again after it.
         for _ in 0..CATCH_UP_PASSES {
-            let (new_fleet, new_observations) = self.read_ring();
-            if new_fleet {
+            let replaced = self.read_ring();
+            if replaced.fleet {
                 self.load_fleet();
             }
-            if new_observations {
+            if replaced.observations {
                 self.load_observations();
-            } else if !new_fleet {
+            } else if !replaced.fleet {
                 return;
             }
         }
     }
 
-    /// Says whether the fleet and the observations were replaced.
-    fn read_ring(&mut self) -> (bool, bool) {
-        let Self { cursor, router, relay, changes, ticked_at, .. } = self;
-        let (mut new_fleet, mut new_observations) = (false, false);
-        cursor.catch_up(|entry| match entry.kind {
-            Kind::Local | Kind::Remote => {
+    fn read_ring(&mut self) -> Replaced {
+        let Self { host, cursor, router, relay, ticked_at, .. } = self;
+        let mut replaced = Replaced::default();
+        cursor.catch_up(&**host, |entry| match entry.kind {
+            EntryKind::Local | EntryKind::Remote => {
                 // Old entries must decay and expire as they would have at the time.
                 if entry.at >= ticked_at.saturating_add(10 * ROUTER_TICK) {
                     *ticked_at = entry.at;
-                    router.tick(entry.at, changes);
+                    router.advance(entry.at);
                 }
                 if let Some(change) = decode_change(entry.payload) {
                     router.apply(&change, entry.at);
                 }
-                if entry.kind == Kind::Local {
+                if entry.kind == EntryKind::Local {
                     queue_for_agent(relay, entry.payload);
                 }
             }
-            Kind::Index => checkpoint::import(router, entry.payload, entry.at),
-            Kind::Epoch => {
+            EntryKind::Index => checkpoint::import(router, entry.payload, entry.at),
+            EntryKind::Epoch => {
                 let mut words = entry.payload;
                 if let Some((replica, epoch)) = take_u64(&mut words).zip(take_u64(&mut words)) {
                     router.enter_epoch(ReplicaId(replica), epoch, entry.at);
                 }
             }
-            Kind::Fleet => new_fleet = true,
-            Kind::Observations => new_observations = true,
+            EntryKind::Fleet => replaced.fleet = true,
+            EntryKind::Observations => replaced.observations = true,
         });
-        (new_fleet, new_observations)
+        replaced
     }
 
     /// The agent's last fleet, unless the agent has gone without seeing this configuration, whose
     /// own fleet is then the more recent.
     fn load_fleet(&mut self) {
-        let Some(fleet) = Snapshot::<v1::Fleet>::load(snapshot::FLEET) else { return };
-        let now = host::now();
+        let Some(fleet) = Snapshot::<v1::Fleet>::load(&*self.host, snapshot::FLEET) else { return };
+        let now = self.host.now();
         let inherited = fleet.config != self.config.tag && !self.config.fleet.pools.is_empty();
         let outdated = inherited && self.agent_is_gone(now);
         self.fleet_is_inherited = inherited && !outdated;
@@ -154,35 +159,55 @@ impl Worker {
     }
 
     fn load_observations(&mut self) {
-        if let Some(last) = Snapshot::<v1::Observations>::load(snapshot::OBSERVATIONS) {
-            self.heard_at = Some(last.received_at);
-            self.router.observe(&Vec::<Signals>::from(last.message), last.received_at);
+        if let Some(last) = Snapshot::load(&*self.host, snapshot::OBSERVATIONS) {
+            self.observe(last);
+        }
+    }
+
+    fn observe(&mut self, observations: Snapshot<v1::Observations>) {
+        self.heard_at = Some(observations.received_at);
+        self.router.observe(&Vec::<Signals>::from(observations.message), observations.received_at);
+    }
+
+    /// The next request that can stop waiting, with its charge already known to the other VMs.
+    pub(crate) fn dispatch(&mut self, now: Millis) -> Option<Dispatch> {
+        if self.router.waiting() == 0 {
+            return None;
+        }
+        // Nothing slow may come between catching up and sharing, or two workers pick blind.
+        self.catch_up();
+        let dispatch = self.router.dispatch(now);
+        self.share(now);
+        dispatch
+    }
+
+    /// Releases a request, and queues its record.
+    pub(crate) fn end(&mut self, mut exchange: Exchange) {
+        let now = self.host.now();
+        let record = exchange.end(&mut self.router, now, now.wrapping_add(self.unix_offset));
+        self.share(now);
+        if let Some(record) = record {
+            let dropped = self.records.push(&encode_record(record));
+            self.stats.records_dropped.add(dropped);
         }
     }
 
     /// Passes our own changes to the other VMs.
     pub(crate) fn share(&mut self, now: Millis) {
-        for change in self.changes.drain(..) {
-            let payload = &encode_change(&change);
-            Entry { kind: Kind::Local, at: now, payload }.write(&mut self.entries);
-            queue_for_agent(&mut self.relay, payload);
+        for change in self.router.updates() {
+            write_change(&change, now, &mut self.entries, &mut self.relay);
         }
         self.append_entries();
     }
 
     fn append_entries(&mut self) {
-        if self.entries.is_empty() {
-            return;
-        }
-        let appended = (0..APPEND_ATTEMPTS).any(|_| {
-            self.cursor.append(&self.entries) || {
-                self.catch_up();
-                false
+        for _ in 0..APPEND_ATTEMPTS {
+            if self.entries.is_empty() || self.cursor.append(&*self.host, &self.entries) {
+                return self.entries.clear();
             }
-        });
-        if !appended {
-            self.stats.sharing_failures.add(1);
+            self.catch_up();
         }
+        self.stats.sharing_failures.add(1);
         self.entries.clear();
     }
 
@@ -190,62 +215,60 @@ impl Worker {
     pub(crate) fn adopt(&mut self, message: v1::AgentMessage, now: Millis) {
         // The report is compared with the ledger, which must be current.
         self.catch_up();
-        let (received_at, config) = (now, self.config.tag);
-        let note = |kind| Entry { kind, at: now, payload: &[] };
-        if let Some(message) = message.fleet {
-            let fleet = Snapshot { received_at, config, message };
-            if fleet.store(snapshot::FLEET) {
-                note(Kind::Fleet).write(&mut self.entries);
-            }
+        if let Some(fleet) = message.fleet {
+            let fleet = self.publish(fleet, snapshot::FLEET, EntryKind::Fleet, now);
             self.fleet_is_inherited = false;
             self.router.set_fleet(fleet.message.into(), now);
         }
         for payload in &message.changes {
             if let Some(change) = decode_change(payload) {
                 self.router.apply(&change, now);
-                Entry { kind: Kind::Remote, at: now, payload }.write(&mut self.entries);
+                Entry { kind: EntryKind::Remote, at: now, payload }.write(&mut self.entries);
             }
         }
-        let observed = message.observations.is_some();
-        if let Some(message) = message.observations {
-            for &v1::Signals { replica, epoch, .. } in &message.signals {
+        if let Some(observations) = message.observations {
+            for &v1::Signals { replica, epoch, .. } in &observations.signals {
                 if epoch > self.router.epoch(ReplicaId(replica)) {
                     let words = [replica, epoch].map(u64::to_le_bytes);
-                    let entry = Entry { kind: Kind::Epoch, at: now, payload: words.as_flattened() };
-                    entry.write(&mut self.entries);
+                    let payload = words.as_flattened();
+                    Entry { kind: EntryKind::Epoch, at: now, payload }.write(&mut self.entries);
                 }
             }
-            let observations = Snapshot { received_at, config, message };
-            if observations.store(snapshot::OBSERVATIONS) {
-                note(Kind::Observations).write(&mut self.entries);
-            }
-            self.heard_at = Some(now);
-            self.router.observe(&Vec::<Signals>::from(observations.message), now);
-        }
-        self.append_entries();
-        if observed {
+            let observations =
+                self.publish(observations, snapshot::OBSERVATIONS, EntryKind::Observations, now);
+            self.observe(observations);
+            self.append_entries();
             self.stats.observations.add(1);
         }
+        self.append_entries();
         for shard in message.index {
             let payload = &shard.encode_to_vec();
             // After a swap the agent's index is our own, and need not fill the ring.
             if self.router.import_shard(&shard.into(), now) {
-                Entry { kind: Kind::Index, at: now, payload }.write(&mut self.entries);
+                Entry { kind: EntryKind::Index, at: now, payload }.write(&mut self.entries);
                 self.append_entries();
             }
         }
     }
 
-    /// Queues the record of a request that ended at `now`.
-    pub(crate) fn record(&mut self, mut record: DecisionRecord, now: Millis) {
-        record.at_unix_ms = now.wrapping_add(self.unix_offset).saturating_sub(record.duration_ms);
-        let dropped = self.records.push(&encode_record(record));
-        self.stats.records_dropped.add(dropped);
+    /// Stores a snapshot, and queues the note that tells the other VMs to read it.
+    fn publish<M: Message + Default>(
+        &mut self,
+        message: M,
+        key: &str,
+        kind: EntryKind,
+        now: Millis,
+    ) -> Snapshot<M> {
+        let snapshot = Snapshot { received_at: now, config: self.config.tag, message };
+        if snapshot.store(&*self.host, key) {
+            Entry { kind, at: now, payload: &[] }.write(&mut self.entries);
+        }
+        snapshot
     }
 
     /// Hands queued records and counts over.
     pub(crate) fn flush(&mut self) {
-        self.records.post();
+        self.records.post(&*self.host);
         self.stats.flush();
     }
 
@@ -257,14 +280,14 @@ impl Worker {
             self.stats.sharing_failures.add(1);
             self.load_observations();
             self.load_fleet();
-            checkpoint::restore(&mut self.router, now);
+            checkpoint::restore(&*self.host, &mut self.router, now);
         } else if self.fleet_is_inherited && self.agent_is_gone(now) {
             self.load_fleet();
         }
         // Timers fire a little early as well as late.
         let due = elapsed(self.ticked_at, now) >= ROUTER_TICK * 9 / 10;
         if due {
-            self.unix_offset = host::unix_ms().wrapping_sub(now);
+            self.unix_offset = self.host.unix_ms().wrapping_sub(now);
             self.tick_router(now);
         }
         due
@@ -272,9 +295,15 @@ impl Worker {
 
     fn tick_router(&mut self, now: Millis) {
         self.ticked_at = now;
-        self.router.tick(now, &mut self.changes);
+        self.router.advance(now);
         self.share(now);
     }
+}
+
+fn write_change(change: &Change, at: Millis, entries: &mut Vec<u8>, relay: &mut Option<Vec<u8>>) {
+    let payload = &encode_change(change);
+    Entry { kind: EntryKind::Local, at, payload }.write(entries);
+    queue_for_agent(relay, payload);
 }
 
 fn queue_for_agent(relay: &mut Option<Vec<u8>>, change: &[u8]) {

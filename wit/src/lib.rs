@@ -17,10 +17,9 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use warmroute_core::Millis;
-use warmroute_core::change::Change;
 use warmroute_core::decision::Decision;
+use warmroute_core::exchange::{Exchange, ReplyEvent};
 use warmroute_core::fleet::Fleet;
-use warmroute_core::flight::Flight;
 use warmroute_core::pick::{Pick, Query};
 use warmroute_core::request::{Usage, id_hash};
 use warmroute_core::router::Router;
@@ -54,9 +53,12 @@ struct Shared {
 
 impl Shared {
     /// This router has no peers, so the changes that it would share are let go.
-    fn act<T>(&self, now: Millis, act: impl FnOnce(&mut Router, &mut Vec<Change>) -> T) -> T {
+    fn act<T>(&self, now: Millis, act: impl FnOnce(&mut Router) -> T) -> T {
         self.now.set(now);
-        act(&mut self.router.borrow_mut(), &mut Vec::new())
+        let router = &mut self.router.borrow_mut();
+        let result = act(router);
+        router.updates().for_each(drop);
+        result
     }
 
     fn pick(&self, query: pick::Query, now: Millis) -> Pick {
@@ -82,18 +84,16 @@ impl pick::GuestRouter for RouterHandle {
 
     fn set_fleet(&self, pools: Vec<contract::Pool>, settings: contract::Settings, now: Millis) {
         let pools = pools.into_iter().map(Into::into).collect();
-        self.0.act(now, |router, _| {
-            router.set_fleet(Fleet { pools, settings: settings.into() }, now)
-        });
+        self.0.act(now, |router| router.set_fleet(Fleet { pools, settings: settings.into() }, now));
     }
 
     fn observe(&self, observations: Vec<contract::Observation>, now: Millis) {
         let signals: Vec<_> = observations.into_iter().map(Into::into).collect();
-        self.0.act(now, |router, _| router.observe(&signals, now));
+        self.0.act(now, |router| router.observe(&signals, now));
     }
 
     fn tick(&self, now: Millis) {
-        self.0.act(now, |router, out| router.tick(now, out));
+        self.0.act(now, |router| router.advance(now));
     }
 
     fn pick(&self, query: pick::Query, now: Millis) -> contract::Decision {
@@ -102,27 +102,25 @@ impl pick::GuestRouter for RouterHandle {
 
     fn begin(&self, query: pick::Query, now: Millis) -> pick::Flight {
         let pick = self.0.pick(query, now);
-        let flight = self.0.act(now, |router, out| Flight::begin(router, pick, now, out));
-        pick::Flight::new(FlightHandle {
-            shared: self.0.clone(),
-            decision: flight.decision().clone(),
-            flight: RefCell::new(Some(flight)),
-        })
+        let decision = pick.decision.clone();
+        let exchange = RefCell::new(self.0.act(now, |router| Exchange::sent(pick, router, now)));
+        pick::Flight::new(FlightHandle { shared: self.0.clone(), decision, exchange })
     }
 }
 
 struct FlightHandle {
     shared: Rc<Shared>,
     decision: Decision,
-    /// `None` once it has finished, after which calls do nothing.
-    flight: RefCell<Option<Flight>>,
+    exchange: RefCell<Exchange>,
 }
 
 impl FlightHandle {
-    fn act(&self, now: Millis, act: impl FnOnce(&mut Flight, &mut Router, &mut Vec<Change>)) {
-        if let Some(flight) = self.flight.borrow_mut().as_mut() {
-            self.shared.act(now, |router, out| act(flight, router, out));
-        }
+    fn act<T>(&self, now: Millis, act: impl FnOnce(&mut Exchange, &mut Router) -> T) {
+        self.shared.act(now, |router| act(&mut self.exchange.borrow_mut(), router));
+    }
+
+    fn on_reply(&self, event: ReplyEvent, now: Millis) {
+        self.act(now, |exchange, router| exchange.on_reply(event, router, now));
     }
 }
 
@@ -133,23 +131,20 @@ impl pick::GuestFlight for FlightHandle {
 
     fn responded(&self, endpoint: Option<String>, status: u16, now: Millis) {
         let endpoint = endpoint.as_deref();
-        self.act(now, |flight, router, out| flight.responded(router, endpoint, status, now, out));
+        self.act(now, |exchange, router| exchange.responded(endpoint, status, router, now));
     }
 
     fn first_token(&self, now: Millis) {
-        self.act(now, |flight, router, out| flight.first_token(router, now, out));
+        self.on_reply(ReplyEvent::FirstToken, now);
     }
 
     fn stored(&self, response_id: String, now: Millis) {
-        let response = id_hash(response_id.as_bytes());
-        self.act(now, |flight, router, out| flight.stored(router, response, now, out));
+        self.on_reply(ReplyEvent::Stored(id_hash(response_id.as_bytes())), now);
     }
 
     fn finish(&self, prompt_tokens: Option<u32>, now: Millis) {
-        if let Some(flight) = self.flight.take() {
-            let usage = Usage { prompt_tokens, ..Usage::default() };
-            self.shared.act(now, |router, out| flight.finish(router, usage, now, out));
-        }
+        self.on_reply(ReplyEvent::Usage(Usage { prompt_tokens, ..Usage::default() }), now);
+        self.act(now, |exchange, router| exchange.end(router, now, now));
     }
 }
 

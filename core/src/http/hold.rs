@@ -38,7 +38,7 @@ pub enum Verdict {
 impl Upload {
     /// Starts to hold a body, unless it has no pool and could not be read to find one.
     pub fn begin(head: &Head, router: &Router) -> Option<Self> {
-        if head.opaque && !router.has_pool_for(head.model.as_deref()) {
+        if head.opaque && router.pools.resolve(head.model.as_deref()).is_none() {
             return None;
         }
         Some(Self { scanner: (!head.opaque).then(|| Scanner::new(head.api)), held: 0 })
@@ -53,7 +53,25 @@ impl Upload {
     /// whether it could.
     pub fn grow(&mut self, bytes: usize, feed: impl FnOnce(&mut Scanner) -> bool) {
         self.held = self.held.saturating_add(bytes);
-        self.scanner.take_if(|scanner| !feed(scanner));
+        if let Some(scanner) = &mut self.scanner {
+            let could_read = feed(scanner);
+            if !could_read {
+                self.scanner = None;
+            }
+        }
+    }
+
+    pub(crate) fn feed(&mut self, chunk: &[u8]) {
+        self.held = self.held.saturating_add(chunk.len());
+        if let Some(scanner) = &mut self.scanner {
+            scanner.feed(chunk);
+        }
+    }
+
+    /// Counts bytes that could not be read, after which the rest makes no sense.
+    pub(crate) fn skip(&mut self, bytes: usize) {
+        self.held = self.held.saturating_add(bytes);
+        self.scanner = None;
     }
 
     /// `all_held` counts every body that the caller holds, this one included. `limit` is the most

@@ -36,6 +36,10 @@ impl Refusal {
         )
     }
 
+    pub(crate) fn no_replica() -> Self {
+        Self::new(503, "no_backend_candidates", "No replica of this model can take the request.")
+    }
+
     pub(crate) fn saturated() -> Self {
         Self::new(429, "pool_saturated", "Every replica of this model is at its limit of requests.")
     }

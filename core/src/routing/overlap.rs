@@ -3,6 +3,7 @@
 use smallvec::SmallVec;
 
 use crate::request::Mark;
+use crate::router::Router;
 use crate::state::index::{Index, Key};
 use crate::state::pools::PoolView;
 use crate::state::replicas::{Replicas, Slot};
@@ -92,9 +93,9 @@ impl Overlap {
         marks: &[Mark],
         prompt_bytes: u32,
         pool: &PoolView,
-        index: &Index,
-        replicas: &Replicas,
+        router: &Router,
     ) -> Self {
+        let (index, replicas) = (&router.index, &router.replicas);
         let mut overlap =
             Self { depths: Vec::new(), remainders: Vec::new(), cold: Remainder::default() };
         let (mut end, mut discount) = (prompt_bytes, 1.0_f64);

@@ -30,16 +30,16 @@ pub struct Terms {
 /// Splits the cost of one candidate.
 pub fn terms(inputs: &CostInputs, weights: &Weights) -> Terms {
     // A replica with half the share feels its load twice as much.
-    let strain = 1.0 / inputs.share;
+    let load_factor = 1.0 / inputs.share;
     let fullness = inputs.kv_usage.map_or(0.0, |usage| (usage - KV_COMFORT) / (1.0 - KV_COMFORT));
     let fullness = fullness.clamp(0.0, 1.0);
     Terms {
-        queue: inputs.pending_tokens * strain,
+        queue: inputs.pending_tokens * load_factor,
         prefill: inputs.discounted_tokens
-            * (weights.uncached + weights.contention * inputs.requests * strain),
-        decode: weights.resident * inputs.resident_tokens * strain,
+            * (weights.uncached + weights.contention * inputs.requests * load_factor),
+        decode: weights.resident * inputs.resident_tokens * load_factor,
         // Counting this request too lets a share matter on an idle fleet.
-        churn: weights.recent * (inputs.recent_tokens + inputs.discounted_tokens) * strain,
+        churn: weights.recent * (inputs.recent_tokens + inputs.discounted_tokens) * load_factor,
         kv_pressure: weights.kv_pressure * fullness * fullness,
         adapter: if inputs.adapter_missing { weights.adapter_load } else { 0.0 },
     }

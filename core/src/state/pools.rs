@@ -13,6 +13,7 @@ use crate::state::replicas::{Replicas, Slot};
 /// What a pick reads of each replica in a pool, kept small so that a large pool stays in cache.
 #[derive(Debug)]
 pub(crate) struct Member {
+    pub(crate) id: ReplicaId,
     pub(crate) slot: Slot,
     pub(crate) role: Role,
     pub(crate) cordoned: bool,
@@ -62,12 +63,13 @@ impl PoolView {
         let mut members = Vec::new();
         for replica in &pool.replicas {
             let id = replica.id();
-            let Some(slot) = replicas.admit(id, now).filter(|_| !positions.contains_key(&id))
-            else {
+            if positions.contains_key(&id) {
                 continue;
-            };
+            }
+            let Some(slot) = replicas.admit(id, now) else { continue };
             positions.insert(id, members.len());
             members.push(Member {
+                id,
                 slot,
                 role: replica.role,
                 cordoned: replica.cordoned,
@@ -91,8 +93,14 @@ impl PoolView {
         }
     }
 
-    pub(crate) fn member(&self, endpoint: &str, rank: Option<u32>) -> Option<&Member> {
-        self.members.get(*self.positions.get(&ReplicaId::of(endpoint, rank))?)
+    pub(crate) fn position(&self, endpoint: &str, rank: Option<u32>) -> Option<usize> {
+        self.positions.get(&ReplicaId::of(endpoint, rank)).copied()
+    }
+
+    fn members_take_the_same_names(&self) -> bool {
+        self.members.iter().all(|member| {
+            member.served_names.is_empty() || member.served_names.len() >= self.served_names.len()
+        })
     }
 
     /// Whether any member takes this model name.
@@ -118,6 +126,8 @@ pub(crate) enum Naming {
 pub(crate) struct Pools {
     views: Vec<Arc<PoolView>>,
     names: HashMap<String, (usize, Naming)>,
+    /// Whether there is one pool, whose members all take the same names.
+    pub(crate) is_uniform: bool,
 }
 
 impl Pools {
@@ -137,20 +147,12 @@ impl Pools {
                 names.entry(name.clone()).or_insert((at, naming));
             }
         }
-        Self { views, names }
+        let is_uniform = matches!(&views[..], [only] if only.members_take_the_same_names());
+        Self { views, names, is_uniform }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
         self.views.is_empty()
-    }
-
-    /// Whether there is one pool, whose members all take the same names.
-    pub(crate) fn is_uniform(&self) -> bool {
-        let [pool] = self.views.as_slice() else { return false };
-        let takes_all = |member: &Member| {
-            member.served_names.is_empty() || member.served_names.len() >= pool.served_names.len()
-        };
-        pool.members.iter().all(takes_all)
     }
 
     /// The first pool that `replica` is a member of.

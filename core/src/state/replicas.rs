@@ -275,6 +275,11 @@ impl Replicas {
         Some(slot)
     }
 
+    pub(crate) fn admit_mut(&mut self, id: ReplicaId, now: Millis) -> Option<&mut ReplicaState> {
+        let slot = self.admit(id, now)?;
+        self.get_mut(slot)
+    }
+
     /// Records which slots the fleet now uses.
     pub(crate) fn set_members(&mut self, members: impl Iterator<Item = Slot>, now: Millis) {
         for state in &mut self.states {

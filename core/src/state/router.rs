@@ -3,6 +3,8 @@
 use hashbrown::HashMap;
 
 use crate::change::{Change, Charge, IndexShard, Outcome, Ticket};
+use crate::exchange::HeldTotal;
+use crate::exchange::waiting::Waiting;
 use crate::fleet::{Fleet, ReplicaId};
 use crate::observation::Signals;
 use crate::routing::overlap::TokenScale;
@@ -18,6 +20,17 @@ const HEARTBEAT_MS: Millis = 1_000;
 /// More than any router sends, so that a corrupt change cannot flood the index.
 const MAX_MARKS_PER_CHANGE: usize = 128;
 
+/// Tokens a millisecond, until a replica has been timed.
+const ASSUMED_PREFILL_SPEED: f64 = 10.0;
+
+/// A prefill whose end will not be seen.
+#[derive(Clone, Copy, Debug)]
+struct SilentPrefill {
+    ticket: Ticket,
+    since: Millis,
+    expected_ms: Millis,
+}
+
 /// The fleet, its signals, the ledger and the prefix index.
 #[derive(Debug)]
 pub struct Router {
@@ -30,8 +43,12 @@ pub struct Router {
     pub(crate) scales: HashMap<u64, TokenScale>,
     /// The mean prompt, which stands in for requests that the ledger cannot see.
     pub(crate) typical_tokens: Option<f64>,
-    /// Requests that will show no first token, each with its start and expected prefill time.
-    pub(crate) draining: Vec<(Ticket, Millis, Millis)>,
+    draining: Vec<SilentPrefill>,
+    /// This router's own requests that have yet to be sent.
+    pub(crate) waiting: Waiting,
+    pub(crate) held: HeldTotal,
+    /// Changes made here that the host has yet to share.
+    pub(crate) outbox: Vec<Change>,
     last_ticket: Ticket,
     heartbeat_at: Millis,
     /// The last serial that peers have been told has no charges left.
@@ -50,6 +67,9 @@ impl Router {
             scales: HashMap::new(),
             typical_tokens: None,
             draining: Vec::new(),
+            waiting: Waiting::default(),
+            held: HeldTotal::default(),
+            outbox: Vec::new(),
             last_ticket: Ticket { writer, serial: 0 },
             heartbeat_at: 0,
             settled_serial: 0,
@@ -73,8 +93,7 @@ impl Router {
     /// Takes in signals that were received at `now`.
     pub fn observe(&mut self, signals: &[Signals], now: Millis) {
         for signals in signals {
-            let slot = self.replicas.admit(signals.replica, now);
-            if let Some(state) = slot.and_then(|slot| self.replicas.get_mut(slot)) {
+            if let Some(state) = self.replicas.admit_mut(signals.replica, now) {
                 state.observe(signals, now);
             }
         }
@@ -88,8 +107,7 @@ impl Router {
     /// Marks the point, among the changes applied, at which a replica entered `epoch`. A router
     /// that replays old changes needs it to tell which of them the replica has since forgotten.
     pub fn enter_epoch(&mut self, replica: ReplicaId, epoch: u64, now: Millis) {
-        let slot = self.replicas.admit(replica, now);
-        if let Some(state) = slot.and_then(|slot| self.replicas.get_mut(slot)) {
+        if let Some(state) = self.replicas.admit_mut(replica, now) {
             state.restart(epoch.max(state.cache.epoch));
         }
     }
@@ -156,21 +174,26 @@ impl Router {
         }
     }
 
-    /// Lets time pass; call it about ten times a second. Changes to share go into `out`.
+    /// As [`Router::advance`], with the changes to share added to `out`.
     pub fn tick(&mut self, now: Millis, out: &mut Vec<Change>) {
+        self.sharing_into(out, |router| router.advance(now));
+    }
+
+    /// Lets time pass; call it about ten times a second.
+    pub fn advance(&mut self, now: Millis) {
         self.replicas.tick(now);
         self.ledger.expire(self.last_ticket.writer, &mut self.replicas, &mut self.index, now);
 
-        let mut draining = std::mem::take(&mut self.draining);
-        draining.retain(|&(ticket, since, expected)| {
-            let waiting = self.ledger.get(ticket).is_some_and(|charge| charge.pending_tokens > 0);
-            let due = elapsed(since, now) >= expected;
-            if waiting && due {
-                self.commit(Change::Prefilled(ticket), now, out);
+        for prefill in std::mem::take(&mut self.draining) {
+            if self.ledger.get(prefill.ticket).is_none_or(|charge| charge.pending_tokens == 0) {
+                continue;
             }
-            waiting && !due
-        });
-        self.draining = draining;
+            if elapsed(prefill.since, now) >= prefill.expected_ms {
+                self.commit(Change::Prefilled(prefill.ticket), now);
+            } else {
+                self.draining.push(prefill);
+            }
+        }
 
         let Ticket { writer, serial } = self.last_ticket;
         if elapsed(self.heartbeat_at, now) >= HEARTBEAT_MS && serial != self.settled_serial {
@@ -179,7 +202,7 @@ impl Router {
             if charges.is_empty() {
                 self.settled_serial = serial;
             }
-            out.push(Change::Heartbeat { writer, charges });
+            self.outbox.push(Change::Heartbeat { writer, charges });
         }
     }
 
@@ -189,9 +212,38 @@ impl Router {
     }
 
     /// Applies a change of our own and queues it for the others.
-    pub(crate) fn commit(&mut self, change: Change, now: Millis, out: &mut Vec<Change>) {
+    pub(crate) fn commit(&mut self, change: Change, now: Millis) {
         self.apply(&change, now);
-        out.push(change);
+        self.outbox.push(change);
+    }
+
+    /// Takes the changes made here since the last call, for the host to share in this order.
+    pub fn updates(&mut self) -> impl Iterator<Item = Change> {
+        self.outbox.drain(..)
+    }
+
+    pub(crate) fn sharing_into<T>(
+        &mut self,
+        out: &mut Vec<Change>,
+        act: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        let result = act(self);
+        out.extend(self.updates());
+        result
+    }
+
+    /// Ends a charge's prefill once its replica should have worked through its backlog.
+    pub(crate) fn drain_by_clock(&mut self, ticket: Ticket, replica: ReplicaId, since: Millis) {
+        if let Some(state) = self.replicas.find(replica) {
+            let speed = state.prefill_speed.unwrap_or(ASSUMED_PREFILL_SPEED);
+            let expected_ms = (state.load.pending_tokens as f64 / speed) as Millis;
+            self.draining.push(SilentPrefill { ticket, since, expected_ms });
+        }
+    }
+
+    /// Whether the model that a request names can change which replicas may serve it.
+    pub fn model_matters(&self) -> bool {
+        !self.pools.is_uniform
     }
 
     /// What the ledger holds against a replica, from every writer.

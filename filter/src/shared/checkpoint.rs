@@ -6,7 +6,7 @@ use warmroute_core::router::{Router, SHARDS};
 use warmroute_wire::v1;
 
 use super::key;
-use crate::host::{self, Cas};
+use crate::host::{Cas, Host};
 
 /// About one full shard, so that a tick stays short.
 const ENTRIES_PER_STEP: usize = 2_000;
@@ -21,9 +21,9 @@ pub(crate) fn import(router: &mut Router, encoded: &[u8], now: Millis) {
     }
 }
 
-pub(crate) fn restore(router: &mut Router, now: Millis) {
-    for (value, _) in (0..SHARDS).filter_map(|shard| host::shared(&shard_key(shard))) {
-        import(router, &value, now);
+pub(crate) fn restore(host: &dyn Host, router: &mut Router, now: Millis) {
+    for shard in (0..SHARDS).filter_map(|shard| host.shared(&shard_key(shard))) {
+        import(router, &shard.value, now);
     }
 }
 
@@ -38,7 +38,7 @@ impl Writer {
         Self { written: [0; SHARDS], next: 0 }
     }
 
-    pub(crate) fn step(&mut self, router: &Router) {
+    pub(crate) fn step(&mut self, host: &dyn Host, router: &Router) {
         let mut entries = 0;
         for _ in 0..SHARDS {
             let shard = self.next;
@@ -49,7 +49,7 @@ impl Writer {
                 continue;
             };
             let exported = v1::IndexShard::from(router.export_shard(shard));
-            if host::set_shared(&shard_key(shard), &exported.encode_to_vec(), Cas::ANY) {
+            if host.set_shared(&shard_key(shard), &exported.encode_to_vec(), Cas::ANY) {
                 *written = version;
             }
             // A host call costs about as much as this many entries.

@@ -3,15 +3,11 @@
 use warmroute_core::{Millis, elapsed};
 
 use super::{key, take_u64};
-use crate::host::{self, Cas};
+use crate::host::{Cas, Host};
 
-const KEY: &str = key!("lease");
+pub(super) const KEY: &str = key!("lease");
 const CHECK_EVERY: Millis = 250;
 const EXPIRES_AFTER: Millis = 1_500;
-
-pub(super) fn create_key() {
-    super::create(KEY);
-}
 
 #[derive(Clone, Copy)]
 struct Claim {
@@ -22,19 +18,14 @@ struct Claim {
 }
 
 impl Claim {
-    fn load() -> Option<(Option<Self>, Cas)> {
-        let (value, cas) = host::shared(KEY)?;
-        Some((Self::decode(&value), cas))
-    }
-
     fn decode(mut bytes: &[u8]) -> Option<Self> {
         let mut next = || take_u64(&mut bytes);
         Some(Self { holder: next()?, config: next()?, configured_at: next()?, renewed_at: next()? })
     }
 
-    fn store(self, cas: Cas) -> bool {
+    fn store(self, host: &dyn Host, cas: Cas) -> bool {
         let words = [self.holder, self.config, self.configured_at, self.renewed_at];
-        host::set_shared(KEY, words.map(u64::to_le_bytes).as_flattened(), cas)
+        host.set_shared(KEY, words.map(u64::to_le_bytes).as_flattened(), cas)
     }
 }
 
@@ -54,7 +45,7 @@ impl Lease {
     }
 
     /// Renews or takes the lease when it can, and says whether we hold it.
-    pub(crate) fn hold(&mut self, now: Millis) -> bool {
+    pub(crate) fn hold(&mut self, host: &dyn Host, now: Millis) -> bool {
         if self.checked_at.is_some_and(|at| elapsed(at, now) < CHECK_EVERY) {
             return self.held;
         }
@@ -68,16 +59,20 @@ impl Lease {
                 || superseded
                 || elapsed(claim.renewed_at, now) > EXPIRES_AFTER
         };
-        self.held =
-            Claim::load().is_some_and(|(claim, cas)| claim.is_none_or(yields) && ours.store(cas));
+        self.held = match host.shared(KEY) {
+            Some(lease) if Claim::decode(&lease.value).is_none_or(yields) => {
+                ours.store(host, lease.cas)
+            }
+            _ => false,
+        };
         self.held
     }
 
-    pub(crate) fn release(&mut self) {
-        if let Some((Some(claim), cas)) = Claim::load()
-            && claim.holder == self.ours.holder
+    pub(crate) fn release(&mut self, host: &dyn Host) {
+        if let Some(lease) = host.shared(KEY)
+            && Claim::decode(&lease.value).is_some_and(|claim| claim.holder == self.ours.holder)
         {
-            host::set_shared(KEY, &[0], cas);
+            host.set_shared(KEY, &[0], lease.cas);
         }
         self.held = false;
     }

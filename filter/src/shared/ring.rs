@@ -9,7 +9,7 @@ use std::fmt::Write;
 use warmroute_core::Millis;
 
 use super::{key, take_u64};
-use crate::host::{self, Cas};
+use crate::host::{Host, Shared};
 
 const PAGES: u64 = 512;
 const PAGE_BYTES: usize = 2_048;
@@ -18,7 +18,7 @@ const NUMBER_BYTES: usize = 8;
 const LAST_PAGE: u64 = 1 << 60;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum EntryKind {
     /// A change made in this Envoy.
     Local = 1,
     /// A change made on another gateway.
@@ -34,7 +34,7 @@ pub(crate) enum Kind {
 }
 
 pub(crate) struct Entry<'a> {
-    pub(crate) kind: Kind,
+    pub(crate) kind: EntryKind,
     pub(crate) at: Millis,
     pub(crate) payload: &'a [u8],
 }
@@ -48,8 +48,14 @@ impl<'a> Entry<'a> {
 
     /// The entries in `bytes`, up to the first that is cut short.
     pub(crate) fn read_all(mut bytes: &'a [u8]) -> impl Iterator<Item = Self> {
-        let kinds =
-            [Kind::Local, Kind::Remote, Kind::Index, Kind::Fleet, Kind::Observations, Kind::Epoch];
+        let kinds = [
+            EntryKind::Local,
+            EntryKind::Remote,
+            EntryKind::Index,
+            EntryKind::Fleet,
+            EntryKind::Observations,
+            EntryKind::Epoch,
+        ];
         std::iter::from_fn(move || {
             let stamp = take_u64(&mut bytes)?;
             let (len, rest) = bytes.split_first_chunk()?;
@@ -68,11 +74,11 @@ fn write_key(key: &mut String, page: u64) {
     let _ = write!(key, "{}{}", key!("ring/"), page % PAGES);
 }
 
-pub(super) fn create_keys() {
+pub(super) fn create_keys(host: &dyn Host) {
     let mut key = String::new();
     for page in 0..PAGES {
         write_key(&mut key, page);
-        super::create(&key);
+        super::create(host, &key);
     }
 }
 
@@ -82,7 +88,7 @@ pub(crate) struct Cursor {
     key: String,
     offset: usize,
     /// The last page as it was when we read to its end, while it may still be the newest.
-    tail: Option<(Vec<u8>, Cas)>,
+    tail: Option<Shared>,
     /// Set when entries were overwritten before we read them.
     pub(crate) overtaken: bool,
 }
@@ -103,11 +109,11 @@ impl Cursor {
     }
 
     /// Gives `visit` every entry that we have not seen.
-    pub(crate) fn catch_up(&mut self, mut visit: impl FnMut(Entry<'_>)) {
+    pub(crate) fn catch_up(&mut self, host: &dyn Host, mut visit: impl FnMut(Entry<'_>)) {
         self.tail = None;
         // Two laps reach the tail, unless writers are outrunning us.
         for _ in 0..2 * PAGES + 1 {
-            let Some((mut page, cas)) = host::shared(&self.key) else { return };
+            let Some(Shared { value: mut page, cas }) = host.shared(&self.key) else { return };
             let number = take_u64(&mut page.as_slice())
                 .filter(|number| *number < LAST_PAGE && number % PAGES == self.page % PAGES);
             match number {
@@ -128,17 +134,17 @@ impl Cursor {
                 _ => page = self.page.to_le_bytes().to_vec(),
             }
             self.offset = page.len();
-            self.tail = Some((page, cas));
+            self.tail = Some(Shared { value: page, cas });
             return;
         }
     }
 
     /// Appends entries that the caller has applied already. It fails unless the caller has caught
     /// up and no one has written since.
-    pub(crate) fn append(&mut self, entries: &[u8]) -> bool {
-        let Some((mut page, cas)) = self.tail.take() else { return false };
+    pub(crate) fn append(&mut self, host: &dyn Host, entries: &[u8]) -> bool {
+        let Some(Shared { value: mut page, cas }) = self.tail.take() else { return false };
         page.extend_from_slice(entries);
-        if !host::set_shared(&self.key, &page, cas) {
+        if !host.set_shared(&self.key, &page, cas) {
             return false;
         }
         self.offset = page.len();

@@ -2,14 +2,14 @@
 
 use hashbrown::HashMap;
 use warmroute_core::change::Change;
+use warmroute_core::exchange::{Action, Arrival, Body, Exchange, Fallback, ReplyEvent};
 use warmroute_core::fleet::{Fleet, Pool, Replica, ReplicaId, pool_id};
-use warmroute_core::flight::Flight;
+use warmroute_core::head::Head;
 use warmroute_core::observation::{Health, Signals};
-use warmroute_core::pick::Query;
 use warmroute_core::request::{Api, Usage};
 use warmroute_core::router::Router;
 
-use super::{Micros, Picker, Prompt, Setup, Verdict};
+use super::{Micros, Picker, Prompt, Released, Setup, Verdict};
 use crate::engine::{Engine, Token};
 use crate::workload::{MODEL, Workload};
 
@@ -27,11 +27,9 @@ pub(super) fn gateways(setup: &Setup, workload: &Workload) -> Vec<Box<dyn Picker
 struct Gateway {
     router: Router,
     replicas: Vec<Replica>,
-    flights: HashMap<usize, Flight>,
+    exchanges: HashMap<usize, Exchange>,
     /// The last scrape, on its way to the router.
     scraped: Vec<Signals>,
-    /// What the other gateways have not been told yet.
-    changes: Vec<Change>,
     rng: fastrand::Rng,
 }
 
@@ -51,32 +49,43 @@ impl Gateway {
         Self {
             router,
             replicas,
-            flights: HashMap::new(),
+            exchanges: HashMap::new(),
             scraped: Vec::new(),
-            changes: Vec::new(),
             rng: fastrand::Rng::with_seed(setup.seed.wrapping_add(nth)),
         }
     }
 }
 
 impl Picker for Gateway {
-    fn arrive(&mut self, prompt: &Prompt, _: &[Engine], now: Micros) -> Option<Verdict> {
+    fn arrive(&mut self, prompt: &Prompt, _: &[Engine], _: Micros) -> Option<Verdict> {
+        let mut head = Head::default();
+        head.api = Some(Api::Chat);
+        let arrival = Arrival::new(prompt.id as u64, head, Fallback::BestEffort, self.rng.u64(..));
+        let body = Body::Scanned(prompt.facts().clone());
+        self.exchanges.insert(prompt.id, Exchange::open(arrival, body, &mut self.router));
+        None
+    }
+
+    fn release(&mut self, _: &[Prompt], _: &[Engine], now: Micros) -> Option<Released> {
         let now = now / 1_000;
-        let query = Query::new(prompt.facts(), Some(Api::Chat), self.rng.u64(..));
-        let pick = self.router.pick(&Query { must_pick: true, ..query }, now);
-        let endpoint = pick.decision.picked().map(|picked| &picked.endpoint);
-        let chosen = self.replicas.iter().position(|replica| Some(&replica.endpoint) == endpoint);
-        let predicted_tokens = pick.decision.picked().map_or(0, |picked| picked.cached_tokens);
-        let flight = Flight::begin(&mut self.router, pick, now, &mut self.changes);
-        self.flights.insert(prompt.id, flight);
-        Some(chosen.map_or(Verdict::Shed, |replica| Verdict::Send { replica, predicted_tokens }))
+        let dispatch = self.router.dispatch(now)?;
+        let id = dispatch.id() as usize;
+        let exchange = self.exchanges.get_mut(&id)?;
+        if let Action::Answer(_) = exchange.dispatched(dispatch, &mut self.router, now) {
+            exchange.end(&mut self.router, now, now);
+            return Some(Released { id, verdict: Verdict::Shed });
+        }
+        let picked = exchange.decision()?.picked()?;
+        let replica = self.replicas.iter().position(|it| it.endpoint == picked.endpoint)?;
+        let verdict = Verdict::Send { replica, predicted_tokens: picked.cached_tokens };
+        Some(Released { id, verdict })
     }
 
     fn first_token(&mut self, prompt: &Prompt, replica: usize, now: Micros) {
-        if let Some(flight) = self.flights.get_mut(&prompt.id) {
+        if let Some(exchange) = self.exchanges.get_mut(&prompt.id) {
             let (endpoint, now) = (self.replicas[replica].endpoint.as_str(), now / 1_000);
-            flight.responded(&mut self.router, Some(endpoint), 200, now, &mut self.changes);
-            flight.first_token(&mut self.router, now, &mut self.changes);
+            exchange.responded(Some(endpoint), 200, &mut self.router, now);
+            exchange.on_reply(ReplyEvent::FirstToken, &mut self.router, now);
         }
     }
 
@@ -87,9 +96,10 @@ impl Picker for Gateway {
             output_tokens: Some(token.index + 1),
             cached_blocks: None,
         });
-        if let Some(flight) = self.flights.remove(&prompt.id) {
-            let usage = usage.unwrap_or_default();
-            flight.finish(&mut self.router, usage, now / 1_000, &mut self.changes);
+        if let Some(mut exchange) = self.exchanges.remove(&prompt.id) {
+            let (usage, now) = (ReplyEvent::Usage(usage.unwrap_or_default()), now / 1_000);
+            exchange.on_reply(usage, &mut self.router, now);
+            exchange.end(&mut self.router, now, now);
         }
     }
 
@@ -103,12 +113,12 @@ impl Picker for Gateway {
         if now == 0 || now / TURN_MS % TURNS_A_SCRAPE == 1 {
             self.router.observe(&self.scraped, now);
         }
-        self.router.tick(now, &mut self.changes);
+        self.router.advance(now);
         Some((now + TURN_MS) * 1_000)
     }
 
     fn take_changes(&mut self) -> Vec<Change> {
-        std::mem::take(&mut self.changes)
+        self.router.updates().collect()
     }
 
     fn hear(&mut self, changes: &[Change], now: Micros) {

@@ -1,13 +1,13 @@
 //! The Endpoint Picker protocol, for gateways that cannot load the filter. The gateway opens one
 //! ext_proc stream for each request, and the agent's own router makes the pick.
 
-mod exchange;
+mod call;
 mod held;
+mod mailboxes;
 mod replies;
 mod request;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 
 use envoy_types::pb::envoy::service::ext_proc::v3::external_processor_server::{
     ExternalProcessor, ExternalProcessorServer,
@@ -21,8 +21,11 @@ use tonic::{Request, Response, Status, Streaming};
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_server::{Health, HealthServer};
 use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse};
+use warmroute_core::Millis;
+use warmroute_core::router::Router;
 
-use self::exchange::Exchange;
+use self::call::Call;
+use self::mailboxes::Mailboxes;
 use crate::state::State;
 
 /// A buffering gateway sends a whole body in one message.
@@ -30,7 +33,7 @@ const MAX_MESSAGE_BYTES: usize = held::MAX_BODY_BYTES + (1 << 20);
 
 /// The ext_proc and health services.
 pub(crate) fn routes(state: Arc<State>, fallbacks: usize) -> axum::Router {
-    let picker = Picker { state, fallbacks, all_held: Arc::default(), name: "picker".into() };
+    let picker = Picker { state, fallbacks, mailboxes: Arc::default(), name: "picker".into() };
     let processor = ExternalProcessorServer::new(picker.clone());
     tonic::service::Routes::new(processor.max_decoding_message_size(MAX_MESSAGE_BYTES))
         .add_service(HealthServer::new(picker))
@@ -41,10 +44,23 @@ pub(crate) fn routes(state: Arc<State>, fallbacks: usize) -> axum::Router {
 struct Picker {
     state: Arc<State>,
     fallbacks: usize,
-    /// Bytes of request bodies that are being held.
-    all_held: Arc<AtomicUsize>,
+    mailboxes: Arc<Mailboxes>,
     /// What its decisions have in place of a gateway's name.
     name: Arc<str>,
+}
+
+impl Picker {
+    /// Gives the router an event, and sends on each request that can then stop waiting.
+    fn act<T>(&self, event: impl FnOnce(&mut Router, Millis) -> T) -> T {
+        self.state.act(|router, now, out| {
+            let result = event(router, now);
+            while let Some(dispatch) = router.dispatch(now) {
+                self.mailboxes.post(dispatch);
+            }
+            out.extend(router.updates());
+            result
+        })
+    }
 }
 
 #[tonic::async_trait]
@@ -56,18 +72,10 @@ impl ExternalProcessor for Picker {
         request: Request<Streaming<ProcessingRequest>>,
     ) -> Result<Response<Self::ProcessStream>, Status> {
         self.state.wait_until_ready().await?;
-        // Messages are read only as fast as the answers are taken, and however the stream ends,
-        // dropping the exchange releases its request.
-        let start = (Exchange::new(self.clone()), request.into_inner());
-        let replies = futures::stream::unfold(start, |(mut exchange, mut inbound)| async {
-            loop {
-                if let Some(reply) = exchange.next_reply() {
-                    return Some((Ok(reply), (exchange, inbound)));
-                }
-                if let Err(status) = exchange.handle(inbound.message().await.ok()??) {
-                    return Some((Err(status), (exchange, inbound)));
-                }
-            }
+        let start = (Call::new(self.clone()), request.into_inner());
+        let replies = futures::stream::unfold(start, |(mut call, mut inbound)| async {
+            let reply = call.next_reply(&mut inbound).await?;
+            Some((reply, (call, inbound)))
         });
         Ok(Response::new(replies.boxed()))
     }

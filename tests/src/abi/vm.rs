@@ -164,7 +164,8 @@ impl Vm {
         let Machine { store, instance } = &mut *self.0.borrow_mut();
         assert!(store.data().alive, "{export} on a VM that is gone");
         store.data_mut().context = args.first().copied().unwrap_or_default();
-        let function = instance.get_func(&*store, export).expect(export);
+        // As in Envoy, a callback that the module does not export is skipped.
+        let Some(function) = instance.get_func(&*store, export) else { return 0 };
         let args: Vec<_> = args.iter().map(|arg| Val::I32(*arg as i32)).collect();
         let mut results = vec![Val::I32(0); function.ty(&*store).results().len()];
         if let Err(trap) = function.call(&mut *store, &args, &mut results) {

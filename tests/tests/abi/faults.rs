@@ -148,9 +148,7 @@ fn no_failing_host_call_stops_a_request() {
     };
     let mut healthy = start();
     exercise(&mut healthy);
-    let mut calls = healthy.host.calls();
-    // The SDK makes this call before any of our code runs, and a host cannot fail it for a live id.
-    calls.remove("proxy_set_effective_context");
+    let calls = healthy.host.calls();
     assert!(calls.len() > 15, "{calls:?}");
 
     for call in calls.into_keys() {

@@ -1,9 +1,11 @@
 //! Which of a pool's members can take a request, and why the others cannot.
 
+use super::Query;
+use super::prompt::Prompt;
 use crate::Millis;
 use crate::decision::{Excluded, Exclusion};
 use crate::fleet::Role;
-use crate::request::Api;
+use crate::request::{Api, id_hash};
 use crate::router::Router;
 use crate::state::pools::{Member, PoolView};
 use crate::state::replicas::{ReplicaState, Slot};
@@ -13,14 +15,31 @@ const NAMED_PER_CAUSE: usize = 4;
 
 /// What a request asks of a replica.
 pub(super) struct Needs<'a> {
-    pub(super) api: Option<Api>,
-    pub(super) name: Option<u64>,
-    pub(super) tokens: Option<u32>,
-    pub(super) subset: Option<&'a dyn Fn(&str) -> bool>,
-    pub(super) response_home: Option<Slot>,
+    api: Option<Api>,
+    name: Option<u64>,
+    tokens: Option<u32>,
+    subset: Option<&'a dyn Fn(&str) -> bool>,
+    response_home: Option<Slot>,
 }
 
-impl Needs<'_> {
+impl<'a> Needs<'a> {
+    pub(super) fn of(prompt: &Prompt<'_>, query: &Query<'a>) -> Self {
+        let facts = query.facts;
+        // The body reaches the replica unchanged, so its name is the one that must be served.
+        let name = match prompt.adapter {
+            Some(_) => None,
+            None => facts.model.as_deref().or(query.model),
+        };
+        let name = name.map(|name| id_hash(name.as_bytes()));
+        Self {
+            api: query.api,
+            name: name.filter(|name| prompt.pool.serves_name(*name)),
+            tokens: (!facts.marks.is_empty() && !facts.batch).then_some(prompt.tokens),
+            subset: query.subset,
+            response_home: prompt.response_home,
+        }
+    }
+
     fn unmet_by(&self, member: &Member) -> Option<Exclusion> {
         // The size is an estimate, so only a prompt half as long again is clearly too long.
         let too_long = |(tokens, limit): (u32, u32)| tokens / 3 > limit / 2;

@@ -2,12 +2,14 @@
 
 use smallvec::SmallVec;
 
+use super::prompt::Prompt;
 use crate::decision::{Candidate, CostInputs, Reason};
 use crate::observation::Freshness;
 use crate::router::Router;
 use crate::routing::overlap::Overlap;
+use crate::routing::route::Target;
 use crate::state::index::Key;
-use crate::state::pools::{Member, PoolView};
+use crate::state::pools::Member;
 use crate::state::replicas::{ReplicaState, Slot};
 use crate::{Millis, mix, policy};
 
@@ -38,10 +40,16 @@ pub(super) struct Ranking {
     pub(super) reason: Reason,
 }
 
+#[derive(Clone, Copy)]
+struct Means {
+    foreign_requests: f64,
+    recent_tokens: f64,
+}
+
 /// What each candidate is measured against.
-struct Field {
-    /// Means over the fresh candidates, if there are any: foreign requests and recent tokens.
-    fresh_means: Option<(f64, f64)>,
+struct Baseline {
+    /// Means over the fresh candidates, if there are any.
+    fresh: Option<Means>,
     least_requests: f64,
     least_uncached: f64,
     most_uncached: f64,
@@ -49,27 +57,23 @@ struct Field {
 
 pub(super) struct Scorer<'a> {
     pub(super) router: &'a Router,
-    pub(super) pool: &'a PoolView,
-    pub(super) overlap: &'a Overlap,
-    pub(super) tokens_per_byte: f64,
-    pub(super) prompt_tokens: u32,
-    /// The hash of the adapter's name, and its key in the index.
-    pub(super) adapter: Option<(u64, Key)>,
+    pub(super) prompt: &'a Prompt<'a>,
+    pub(super) overlap: Overlap,
     pub(super) seed: u64,
     pub(super) now: Millis,
 }
 
 impl Scorer<'_> {
     pub(super) fn rank(&self, members: &[usize], session_home: Option<Slot>) -> Ranking {
-        let field = self.survey(members);
-        let home = session_home.filter(|home| self.hint_applies(*home, members, &field));
+        let baseline = self.survey(members);
+        let home = session_home.filter(|home| self.hint_applies(*home, members, &baseline));
         let adapter_homes = self.adapter_homes();
         let weights = &self.router.fleet().settings.weights;
 
         let mut leaders: SmallVec<[Scored; LEADERS + 1]> = SmallVec::new();
         for (at, member, state) in self.candidates(members) {
-            let mut inputs = self.inputs(member, state, &field);
-            inputs.adapter_missing = self.adapter.is_some_and(|(adapter, _)| {
+            let mut inputs = self.inputs(member, state, &baseline);
+            inputs.adapter_missing = self.prompt.adapter.is_some_and(|adapter| {
                 !state.holds_adapter(adapter) && adapter_homes.binary_search(&member.slot).is_err()
             });
             if let Some(home) = home {
@@ -89,10 +93,10 @@ impl Scorer<'_> {
             leaders.truncate(LEADERS);
         }
 
-        let picked = leaders.first().and_then(|best| self.pool.members.get(best.member));
+        let picked = leaders.first().and_then(|best| self.prompt.pool.members.get(best.member));
         let reason = match picked.map(|member| member.slot) {
             Some(slot) if home == Some(slot) => Reason::SessionAffinity,
-            Some(slot) if self.overlap.remainder(slot).uncached < field.most_uncached => {
+            Some(slot) if self.overlap.remainder(slot).uncached < baseline.most_uncached => {
                 Reason::PrefixAffinity
             }
             _ => Reason::LeastLoad,
@@ -100,10 +104,14 @@ impl Scorer<'_> {
         Ranking { leaders, reason }
     }
 
-    pub(super) fn describe(&self, scored: &Scored) -> Option<Candidate> {
-        let member = self.pool.members.get(scored.member)?;
-        let state = self.router.replicas.get(member.slot)?;
+    pub(super) fn target(&self, scored: &Scored) -> Target {
         let uncached = scored.inputs.uncached_tokens.ceil() as u32;
+        Target { member: scored.member, cached_tokens: self.prompt.tokens.saturating_sub(uncached) }
+    }
+
+    pub(super) fn describe(&self, scored: &Scored) -> Option<Candidate> {
+        let member = self.prompt.pool.members.get(scored.member)?;
+        let state = self.router.replicas.get(member.slot)?;
         Some(Candidate {
             endpoint: member.replica.endpoint.clone(),
             rank: member.replica.rank,
@@ -112,7 +120,7 @@ impl Scorer<'_> {
             freshness: self.freshness(state),
             telemetry_age_ms: state.telemetry.age_ms(self.now),
             confidence: state.telemetry.confidence,
-            cached_tokens: self.prompt_tokens.saturating_sub(uncached),
+            cached_tokens: self.target(scored).cached_tokens,
             inputs: scored.inputs,
             cost: scored.cost,
             tie_break: scored.tie_break,
@@ -124,7 +132,7 @@ impl Scorer<'_> {
         members: &[usize],
     ) -> impl Iterator<Item = (usize, &Member, &ReplicaState)> {
         members.iter().filter_map(|at| {
-            let member = self.pool.members.get(*at)?;
+            let member = self.prompt.pool.members.get(*at)?;
             Some((*at, member, self.router.replicas.get(member.slot)?))
         })
     }
@@ -135,8 +143,9 @@ impl Scorer<'_> {
 
     /// The slots that have served the adapter lately, sorted.
     fn adapter_homes(&self) -> Vec<Slot> {
-        let holders = |(_, key)| Some(self.router.index.get(key)?.slots(&self.router.replicas));
-        self.adapter.and_then(holders).map(Iterator::collect).unwrap_or_default()
+        let entry =
+            self.prompt.adapter.and_then(|_| self.router.index.get(Key::mark(self.prompt.scope)));
+        entry.map(|entry| entry.slots(&self.router.replicas).collect()).unwrap_or_default()
     }
 
     fn known_requests(&self, state: &ReplicaState) -> f64 {
@@ -144,9 +153,9 @@ impl Scorer<'_> {
         f64::from(state.load.requests) + if fresh { state.telemetry.foreign_requests } else { 0.0 }
     }
 
-    fn survey(&self, members: &[usize]) -> Field {
-        let mut field = Field {
-            fresh_means: None,
+    fn survey(&self, members: &[usize]) -> Baseline {
+        let mut baseline = Baseline {
+            fresh: None,
             least_requests: f64::MAX,
             least_uncached: f64::MAX,
             most_uncached: 0.0,
@@ -159,47 +168,50 @@ impl Scorer<'_> {
                 recent += state.recent_tokens;
             }
             let uncached = self.overlap.remainder(member.slot).uncached;
-            field.least_requests = field.least_requests.min(self.known_requests(state));
-            field.least_uncached = field.least_uncached.min(uncached);
-            field.most_uncached = field.most_uncached.max(uncached);
+            baseline.least_requests = baseline.least_requests.min(self.known_requests(state));
+            baseline.least_uncached = baseline.least_uncached.min(uncached);
+            baseline.most_uncached = baseline.most_uncached.max(uncached);
         }
-        field.fresh_means = (fresh > 0.0).then(|| (foreign / fresh, recent / fresh));
-        field
+        baseline.fresh = (fresh > 0.0)
+            .then(|| Means { foreign_requests: foreign / fresh, recent_tokens: recent / fresh });
+        baseline
     }
 
     /// A session's home counts as warm only where the body cannot tell it from the others, and not
     /// under heavy load.
-    fn hint_applies(&self, home: Slot, members: &[usize], field: &Field) -> bool {
-        let is_deepest = |slot| self.overlap.remainder(slot).uncached <= field.least_uncached;
+    fn hint_applies(&self, home: Slot, members: &[usize], baseline: &Baseline) -> bool {
+        let is_deepest = |slot| self.overlap.remainder(slot).uncached <= baseline.least_uncached;
         let mut deepest = self.candidates(members).filter(|(_, member, _)| is_deepest(member.slot));
-        let has_room =
-            |state| self.known_requests(state) <= 2.0 * field.least_requests + SESSION_LOAD_SLACK;
+        let has_room = |state| {
+            self.known_requests(state) <= 2.0 * baseline.least_requests + SESSION_LOAD_SLACK
+        };
         deepest.any(|(_, member, _)| member.slot != home)
             && (self.candidates(members)).any(|(_, member, state)| {
                 member.slot == home && is_deepest(home) && has_room(state)
             })
     }
 
-    fn inputs(&self, member: &Member, state: &ReplicaState, field: &Field) -> CostInputs {
+    fn inputs(&self, member: &Member, state: &ReplicaState, baseline: &Baseline) -> CostInputs {
         let telemetry = &state.telemetry;
         let mut recent_tokens = state.recent_tokens;
-        let (foreign, queued, kv_usage) = match (self.freshness(state), field.fresh_means) {
+        let (foreign, queued, kv_usage) = match (self.freshness(state), baseline.fresh) {
             (Freshness::Fresh, _) => {
                 (telemetry.foreign_requests, telemetry.foreign_queued, telemetry.kv_usage)
             }
             // A slow scrape means busy, so silence must never look like idleness.
-            (_, Some((mean_foreign, mean_recent))) => {
-                recent_tokens = recent_tokens.max(mean_recent);
-                let guess = telemetry.foreign_requests.max(mean_foreign / 2.0) + SILENT_QUEUE;
+            (_, Some(mean)) => {
+                recent_tokens = recent_tokens.max(mean.recent_tokens);
+                let guess =
+                    telemetry.foreign_requests.max(mean.foreign_requests / 2.0) + SILENT_QUEUE;
                 (guess, telemetry.foreign_queued + SILENT_QUEUE, None)
             }
             (_, None) => (0.0, 0.0, None),
         };
-        let typical = self.router.typical_tokens.unwrap_or(f64::from(self.prompt_tokens));
+        let typical = self.router.typical_tokens.unwrap_or(f64::from(self.prompt.tokens));
         let remainder = self.overlap.remainder(member.slot);
         CostInputs {
-            uncached_tokens: remainder.uncached * self.tokens_per_byte,
-            discounted_tokens: remainder.discounted * self.tokens_per_byte,
+            uncached_tokens: remainder.uncached * self.prompt.tokens_per_byte,
+            discounted_tokens: remainder.discounted * self.prompt.tokens_per_byte,
             pending_tokens: state.load.pending_tokens as f64 + queued * typical,
             requests: f64::from(state.load.requests) + foreign,
             resident_tokens: state.load.resident_tokens as f64 + foreign * typical,

@@ -2,7 +2,11 @@
 
 use smallvec::SmallVec;
 
+use crate::mix;
 use crate::state::replicas::{CacheClock, ReplicaState, Replicas, Slot};
+
+const SESSION_SCOPE: u64 = 1;
+const RESPONSE_SCOPE: u64 = 2;
 
 /// A mark can be on many replicas and ages out of their caches. A pin is on one and does not age.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -15,6 +19,14 @@ impl Key {
 
     pub(crate) fn pin(hash: u64) -> Self {
         Self(hash | 1)
+    }
+
+    pub(crate) fn session(pool_seed: u64, id: u64) -> Self {
+        Self::pin(mix(mix(pool_seed, SESSION_SCOPE), id))
+    }
+
+    pub(crate) fn response(id: u64) -> Self {
+        Self::pin(mix(RESPONSE_SCOPE, id))
     }
 
     pub(super) fn is_pin(self) -> bool {

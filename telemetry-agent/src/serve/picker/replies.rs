@@ -5,14 +5,17 @@ use envoy_types::pb::envoy::config::core::v3::{HeaderValue, HeaderValueOption};
 use envoy_types::pb::envoy::service::ext_proc::v3::body_mutation::Mutation;
 use envoy_types::pb::envoy::service::ext_proc::v3::processing_response::Response;
 use envoy_types::pb::envoy::service::ext_proc::v3::{
-    BodyMutation, BodyResponse, CommonResponse, HeaderMutation, HeadersResponse, ImmediateResponse,
-    ProcessingResponse, StreamedBodyResponse,
+    BodyMutation, BodyResponse, CommonResponse, HeaderMutation, HeadersResponse, HttpBody,
+    ImmediateResponse, ProcessingResponse, StreamedBodyResponse, TrailersResponse,
 };
 use envoy_types::pb::envoy::r#type::v3::HttpStatus;
 use envoy_types::pb::google::protobuf::value::Kind;
 use envoy_types::pb::google::protobuf::{Struct, Value};
+use warmroute_core::exchange::Answer;
 use warmroute_core::headers;
 
+/// The protocol's limit on one chunk sent back.
+pub(super) const CHUNK_BYTES: usize = 62_000;
 /// The metadata namespace that load balancers read.
 pub(super) const BALANCER: &str = "envoy.lb";
 
@@ -48,15 +51,41 @@ pub(super) fn response_headers(set: Headers) -> ProcessingResponse {
     reply(Response::ResponseHeaders(HeadersResponse { response: Some(response) }))
 }
 
-/// One chunk of a full-duplex body.
-pub(super) fn echo(body: Vec<u8>, end_of_stream: bool) -> BodyResponse {
+pub(super) fn request_trailers() -> ProcessingResponse {
+    reply(Response::RequestTrailers(TrailersResponse::default()))
+}
+
+/// Says whether a chunk is the request's or the response's.
+type Direction = fn(BodyResponse) -> Response;
+
+/// Lets a chunk through unchanged. In full duplex, that takes sending it back.
+pub(super) fn pass_on(body: &HttpBody, duplex: bool, wrap: Direction) -> Vec<ProcessingResponse> {
+    if duplex {
+        echoes(body.body.chunks(CHUNK_BYTES).map(Vec::from).collect(), body.end_of_stream, wrap)
+    } else {
+        vec![reply(wrap(BodyResponse::default()))]
+    }
+}
+
+pub(super) fn echoes(
+    mut chunks: Vec<Vec<u8>>,
+    end_of_stream: bool,
+    wrap: Direction,
+) -> Vec<ProcessingResponse> {
+    let last = chunks.pop().or_else(|| end_of_stream.then(Vec::new));
+    let earlier = chunks.into_iter().map(|chunk| echo(chunk, false));
+    earlier.chain(last.map(|chunk| echo(chunk, end_of_stream))).map(wrap).map(reply).collect()
+}
+
+fn echo(body: Vec<u8>, end_of_stream: bool) -> BodyResponse {
     let chunk = StreamedBodyResponse { body, end_of_stream, ..StreamedBodyResponse::default() };
     let body_mutation = Some(BodyMutation { mutation: Some(Mutation::StreamedResponse(chunk)) });
     BodyResponse { response: Some(CommonResponse { body_mutation, ..CommonResponse::default() }) }
 }
 
 /// Answers the client with JSON, in place of a replica.
-pub(super) fn answer(status: u16, body: String, mut set: Headers) -> ProcessingResponse {
+pub(super) fn answer(answer: Answer) -> ProcessingResponse {
+    let Answer { status, body, headers: mut set, .. } = answer;
     set.push(("content-type", "application/json".to_owned()));
     reply(Response::ImmediateResponse(ImmediateResponse {
         status: Some(HttpStatus { code: status.into() }),

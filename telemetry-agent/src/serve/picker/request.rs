@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use envoy_types::pb::envoy::service::ext_proc::v3::{HttpHeaders, ProcessingRequest};
 use envoy_types::pb::google::protobuf::Value;
 use envoy_types::pb::google::protobuf::value::Kind;
+use warmroute_core::exchange::Subset;
 use warmroute_core::settings::Settings;
 use warmroute_core::{head, headers};
 
@@ -31,19 +32,18 @@ pub(super) fn id(request: &HttpHeaders) -> Option<String> {
     Some(headers::escape(&id).into_owned())
 }
 
-pub(super) fn subset(message: &ProcessingRequest) -> Option<Subset> {
-    metadata(message, SUBSET_NAMESPACE, SUBSET).map(Subset::read)
+pub(super) fn subset(message: &ProcessingRequest) -> Option<Box<dyn Subset>> {
+    Some(Box::new(SubsetHint::read(metadata(message, SUBSET_NAMESPACE, SUBSET)?)))
 }
 
-/// The endpoints that a pick must stay within.
-#[derive(Default)]
-pub(super) struct Subset {
+#[derive(Debug, Default)]
+struct SubsetHint {
     endpoints: HashSet<String>,
     /// Hosts listed without a port, which stand for all their ports.
     hosts: HashSet<IpAddr>,
 }
 
-impl Subset {
+impl SubsetHint {
     /// Takes a list or a comma-separated string. Anything else allows nothing.
     fn read(hint: &Value) -> Self {
         let items = match &hint.kind {
@@ -58,8 +58,10 @@ impl Subset {
         }
         subset
     }
+}
 
-    pub(super) fn allows(&self, endpoint: &str) -> bool {
+impl Subset for SubsetHint {
+    fn allows(&self, endpoint: &str) -> bool {
         let on_listed_host =
             || endpoint.parse().is_ok_and(|at: SocketAddr| self.hosts.contains(&at.ip()));
         self.endpoints.contains(endpoint) || (!self.hosts.is_empty() && on_listed_host())

@@ -1,0 +1,263 @@
+//! Translates between one ext_proc stream and the core's [`Exchange`].
+
+use std::collections::VecDeque;
+
+use envoy_types::pb::envoy::extensions::filters::http::ext_proc::v3::processing_mode::BodySendMode;
+use envoy_types::pb::envoy::service::ext_proc::v3::processing_request::Request;
+use envoy_types::pb::envoy::service::ext_proc::v3::processing_response::Response;
+use envoy_types::pb::envoy::service::ext_proc::v3::{
+    HttpBody, HttpHeaders, ProcessingRequest, ProcessingResponse, TrailersResponse,
+};
+use tokio::sync::oneshot;
+use tonic::{Status, Streaming};
+use warmroute_core::exchange::{
+    Action, Answer, Arrival, Body, Dispatch, Exchange, Fallback, HeldBytes,
+};
+use warmroute_core::head::{Head, Kind};
+use warmroute_core::headers;
+use warmroute_core::refusal::Refusal;
+
+use super::Picker;
+use super::held::{HeldBody, MAX_BODY_BYTES, Progress};
+use super::replies::{self, Headers, reply};
+use super::request;
+
+pub(super) struct Call {
+    picker: Picker,
+    id: u64,
+    /// `None` before the request's headers, and once we have answered the client ourselves.
+    exchange: Option<Exchange>,
+    has_headers: bool,
+    /// Where the router's decision will arrive.
+    mailbox: Option<oneshot::Receiver<Dispatch>>,
+    /// The whole id, which records may cut.
+    request_id: String,
+    id_is_ours: bool,
+    request_mode: BodySendMode,
+    /// Whether the response is full duplex, and so must be sent back.
+    echoes_response: bool,
+    body: HeldBody,
+    replies: VecDeque<ProcessingResponse>,
+    /// The budget taken by a body that is now in `replies`.
+    leaving: Option<HeldBytes>,
+}
+
+impl Call {
+    pub(super) fn new(picker: Picker) -> Self {
+        Self {
+            id: picker.mailboxes.new_id(),
+            picker,
+            exchange: None,
+            has_headers: false,
+            mailbox: None,
+            request_id: String::new(),
+            id_is_ours: false,
+            request_mode: BodySendMode::FullDuplexStreamed,
+            echoes_response: true,
+            body: HeldBody::default(),
+            replies: VecDeque::new(),
+            leaving: None,
+        }
+    }
+
+    /// The next answer. Messages are read only as fast as the answers are taken.
+    pub(super) async fn next_reply(
+        &mut self,
+        inbound: &mut Streaming<ProcessingRequest>,
+    ) -> Option<Result<ProcessingResponse, Status>> {
+        loop {
+            if let Some(reply) = self.replies.pop_front() {
+                return Some(Ok(reply));
+            }
+            self.leaving = None;
+            let is_reading = self.exchange.as_ref().and_then(Exchange::bytes_read).is_some();
+            let message = match &mut self.mailbox {
+                Some(mailbox) if !is_reading => tokio::select! {
+                    biased;
+                    dispatch = mailbox => {
+                        self.dispatched(dispatch.ok()?);
+                        continue;
+                    }
+                    // More of a body would have to be held, so only the stream's end is watched for.
+                    message = inbound.message(), if self.body.progress != Progress::Coming => message,
+                },
+                _ => inbound.message().await,
+            };
+            if let Err(status) = self.handle(message.ok()??) {
+                return Some(Err(status));
+            }
+        }
+    }
+
+    fn handle(&mut self, mut message: ProcessingRequest) -> Result<(), Status> {
+        if let Some(modes) = &message.protocol_config {
+            self.request_mode = modes.request_body_mode();
+            self.echoes_response = modes.response_body_mode() == BodySendMode::FullDuplexStreamed;
+        }
+        let Some(request) = message.request.take() else { return Ok(()) };
+        match (request, self.has_headers) {
+            // The client has had an answer from us, and the gateway expects nothing more.
+            (_, true) if self.exchange.is_none() => {}
+            (Request::RequestHeaders(head), false) => self.request_headers(&head, &message),
+            (Request::RequestHeaders(_), true) | (Request::RequestBody(_), false) => {
+                return Err(Status::failed_precondition("request headers must come first, once"));
+            }
+            (Request::RequestBody(body), _) => self.request_body(body),
+            (Request::RequestTrailers(_), _) if self.mailbox.is_some() => {
+                self.hold(&[], Progress::Trailers);
+            }
+            (Request::RequestTrailers(_), _) => self.replies.push_back(replies::request_trailers()),
+            (Request::ResponseHeaders(head), _) => self.response_headers(&head, &message),
+            (Request::ResponseBody(body), _) => self.response_body(body),
+            (Request::ResponseTrailers(_), _) => {
+                self.end();
+                let trailers = Response::ResponseTrailers(TrailersResponse::default());
+                self.replies.push_back(reply(trailers));
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the request is full duplex, and so must be sent back.
+    fn echoes_request(&self) -> bool {
+        self.request_mode == BodySendMode::FullDuplexStreamed
+    }
+
+    fn request_headers(&mut self, headers: &HttpHeaders, message: &ProcessingRequest) {
+        self.has_headers = true;
+        let mut head = match request::kind(headers, &self.picker.state.fleet().settings) {
+            Kind::Inference(head) => head,
+            Kind::Other => Head::default(),
+            Kind::ListModels => {
+                let answer = Answer::models(&self.picker.state.router(), Fallback::BestEffort);
+                return self.replies.extend(answer.map(replies::answer));
+            }
+        };
+        self.request_id = request::id(headers).unwrap_or_else(|| {
+            self.id_is_ours = true;
+            head.request_id = format!("{:032x}", fastrand::u128(..));
+            head.request_id.clone()
+        });
+        let body = if headers.end_of_stream {
+            Body::Unread
+        } else if self.echoes_request() {
+            self.body.progress = Progress::Coming;
+            Body::Coming { limit: MAX_BODY_BYTES }
+        } else {
+            // In any other mode, no body comes until the headers are answered.
+            Body::Withheld(body_not_sent(self.request_mode))
+        };
+        let mut arrival = Arrival::new(self.id, head, Fallback::BestEffort, fastrand::u64(..));
+        arrival.subset = request::subset(message);
+        self.mailbox = Some(self.picker.mailboxes.open(self.id));
+        self.exchange = Some(self.picker.act(|router, _| Exchange::open(arrival, body, router)));
+    }
+
+    fn request_body(&mut self, body: HttpBody) {
+        if self.mailbox.is_none() {
+            let echoes = self.echoes_request();
+            return self.replies.extend(replies::pass_on(&body, echoes, Response::RequestBody));
+        }
+        self.hold(&body.body, if body.end_of_stream { Progress::Whole } else { Progress::Coming });
+    }
+
+    fn hold(&mut self, chunk: &[u8], progress: Progress) {
+        let Some(exchange) = &mut self.exchange else { return };
+        self.body.push(chunk);
+        self.body.progress = progress;
+        exchange.read_body(chunk);
+        self.picker.act(|router, _| exchange.body_arrived(progress != Progress::Coming, router));
+    }
+
+    fn dispatched(&mut self, dispatch: Dispatch) {
+        self.mailbox = None;
+        let Some(exchange) = &mut self.exchange else { return };
+        match self.picker.act(|router, now| exchange.dispatched(dispatch, router, now)) {
+            Action::Forward(held) => {
+                let mut set = Headers::new();
+                if let Some(route) = exchange.route() {
+                    route
+                        .headers(self.picker.fallbacks, |name, to| set.push((name, to.to_owned())));
+                }
+                if self.id_is_ours {
+                    set.push((headers::REQUEST_ID, self.request_id.clone()));
+                }
+                self.replies.push_back(replies::route(set));
+                self.replies.extend(std::mem::take(&mut self.body).into_replies());
+                self.leaving = Some(held);
+            }
+            Action::Answer(mut answer) => {
+                self.name_request(&mut answer.headers);
+                self.replies.push_back(replies::answer(answer));
+                self.end();
+                self.exchange = None;
+            }
+        }
+    }
+
+    fn name_request(&self, set: &mut Headers) {
+        if self.picker.state.fleet().settings.response_headers {
+            set.push((headers::REQUEST_ID, self.request_id.clone()));
+        }
+    }
+
+    fn response_headers(&mut self, head: &HttpHeaders, message: &ProcessingRequest) {
+        let (status, served) =
+            (request::status(head).unwrap_or_default(), request::served(message));
+        let mut set = Headers::new();
+        if let Some(exchange) = &mut self.exchange {
+            self.picker.act(|router, now| {
+                exchange.responded(served.as_deref(), status, router, now);
+                exchange.response_headers(router, |name, value| set.push((name, value.to_owned())));
+            });
+            self.name_request(&mut set);
+        }
+        self.replies.push_back(replies::response_headers(set));
+        if head.end_of_stream {
+            self.end();
+        }
+    }
+
+    fn response_body(&mut self, body: HttpBody) {
+        if let Some(exchange) = &mut self.exchange {
+            for event in exchange.read_reply(&body.body) {
+                self.picker.act(|router, now| exchange.on_reply(event, router, now));
+            }
+        }
+        if body.end_of_stream {
+            self.end();
+        }
+        self.replies.extend(replies::pass_on(&body, self.echoes_response, Response::ResponseBody));
+    }
+
+    fn end(&mut self) {
+        let Some(exchange) = &mut self.exchange else { return };
+        let record = self.picker.act(|router, now| {
+            // Decisions are posted under this same lock, so none can come after this look.
+            self.picker.mailboxes.close(self.id);
+            if let Some(Ok(dispatch)) = self.mailbox.take().map(|mut it| it.try_recv()) {
+                exchange.dispatched(dispatch, router, now);
+            }
+            exchange.end(router, now, crate::unix_ms())
+        });
+        if let Some(record) = record {
+            self.picker.state.decisions.record(&self.picker.name, record);
+        }
+    }
+}
+
+impl Drop for Call {
+    /// However the stream ends, its request is released.
+    fn drop(&mut self) {
+        self.end();
+    }
+}
+
+fn body_not_sent(mode: BodySendMode) -> Refusal {
+    let message = format!(
+        "Several models are served here, and the picker cannot read `model` while the gateway's \
+         ext_proc request body mode is {}. Set that mode to FULL_DUPLEX_STREAMED.",
+        mode.as_str_name()
+    );
+    Refusal { status: 400, code: "missing_model", message }
+}
