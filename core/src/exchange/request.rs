@@ -116,9 +116,8 @@ impl Request {
         if self.fallback == Fallback::HostRoutes && pick.decision.reason != Reason::PoolSaturated {
             return None;
         }
-        let blames_body = refusal.status == 400 || self.fallback != Fallback::BestEffort;
         match &self.cut_short {
-            Some(why) if blames_body => Some(why.clone()),
+            Some(why) if refusal.status == 400 => Some(why.clone()),
             _ => Some(refusal.clone()),
         }
     }

@@ -2,6 +2,7 @@
 
 mod bench;
 mod eligibility;
+mod exchanges;
 mod fail_open;
 mod flights;
 #[cfg(not(target_arch = "wasm32"))]
