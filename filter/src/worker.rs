@@ -7,12 +7,13 @@ use warmroute_core::change::Change;
 use warmroute_core::exchange::{Dispatch, Exchange};
 use warmroute_core::fleet::ReplicaId;
 use warmroute_core::observation::Signals;
+use warmroute_core::request::id_hash;
 use warmroute_core::router::Router;
 use warmroute_core::{Millis, elapsed};
 use warmroute_wire::{append_change, decode_change, encode_change, encode_record, v1};
 
 use crate::config::Config;
-use crate::host::Host;
+use crate::host::{Cas, Host};
 use crate::shared::outbox::Records;
 use crate::shared::ring::{Cursor, Entry, EntryKind};
 use crate::shared::snapshot::{self, Snapshot};
@@ -21,6 +22,8 @@ use crate::stats::Stats;
 
 const ROUTER_TICK: Millis = 100;
 const CATCH_UP_PASSES: usize = 3;
+/// How often the lease holder checks that the shared copy of the fleet is its own.
+const FLEET_CHECK: Millis = 2_000;
 /// Each failed attempt means that another VM succeeded, so this many is rare even with 64 workers.
 const APPEND_ATTEMPTS: usize = 32;
 /// Changes beyond this are not relayed. The next heartbeat repairs the ledger.
@@ -31,6 +34,11 @@ const MAX_RELAY_BYTES: usize = 1 << 20;
 struct Replaced {
     fleet: bool,
     observations: bool,
+}
+
+struct PublishedFleet {
+    encoded: Vec<u8>,
+    checked_at: Millis,
 }
 
 pub(crate) struct Worker {
@@ -48,6 +56,10 @@ pub(crate) struct Worker {
     started: bool,
     /// Whether the fleet in use is one that the agent sent under another configuration.
     fleet_is_inherited: bool,
+    /// The hash of the shared copy of the fleet that was last read or written here.
+    fleet_version: u64,
+    /// That copy as this VM wrote it, with when it was last checked.
+    published_fleet: Option<PublishedFleet>,
     /// When the agent last sent observations.
     heard_at: Option<Millis>,
     ticked_at: Millis,
@@ -72,6 +84,8 @@ impl Worker {
             entries: Vec::new(),
             started: false,
             fleet_is_inherited: false,
+            fleet_version: 0,
+            published_fleet: None,
             heard_at: None,
             ticked_at: 0,
             unix_offset: host.unix_ms().wrapping_sub(now),
@@ -113,7 +127,7 @@ impl Worker {
     }
 
     fn read_ring(&mut self) -> Replaced {
-        let Self { host, cursor, router, relay, ticked_at, .. } = self;
+        let Self { host, cursor, router, relay, ticked_at, fleet_version, .. } = self;
         let mut replaced = Replaced::default();
         cursor.catch_up(&**host, |entry| match entry.kind {
             EntryKind::Local | EntryKind::Remote => {
@@ -137,7 +151,12 @@ impl Worker {
                 }
             }
             EntryKind::Fleet => replaced.fleet = true,
-            EntryKind::Observations => replaced.observations = true,
+            EntryKind::Observations => {
+                replaced.observations = true;
+                // The note of a new fleet can be lost, and the agent does not repeat itself.
+                let version = take_u64(&mut { entry.payload });
+                replaced.fleet |= version.is_some_and(|version| version != *fleet_version);
+            }
         });
         replaced
     }
@@ -145,7 +164,9 @@ impl Worker {
     /// The agent's last fleet, unless the agent has gone without seeing this configuration, whose
     /// own fleet is then the more recent.
     fn load_fleet(&mut self) {
-        let Some(fleet) = Snapshot::<v1::Fleet>::load(&*self.host, snapshot::FLEET) else { return };
+        let Some(shared) = self.host.shared(snapshot::FLEET) else { return };
+        self.fleet_version = id_hash(&shared.value);
+        let Some(fleet) = Snapshot::<v1::Fleet>::decode(&shared.value) else { return };
         let now = self.host.now();
         let inherited = fleet.config != self.config.tag && !self.config.fleet.pools.is_empty();
         let outdated = inherited && self.agent_is_gone(now);
@@ -159,7 +180,8 @@ impl Worker {
     }
 
     fn load_observations(&mut self) {
-        if let Some(last) = Snapshot::load(&*self.host, snapshot::OBSERVATIONS) {
+        let shared = self.host.shared(snapshot::OBSERVATIONS);
+        if let Some(last) = shared.and_then(|shared| Snapshot::decode(&shared.value)) {
             self.observe(last);
         }
     }
@@ -216,7 +238,8 @@ impl Worker {
         // The report is compared with the ledger, which must be current.
         self.catch_up();
         if let Some(fleet) = message.fleet {
-            let fleet = self.publish(fleet, snapshot::FLEET, EntryKind::Fleet, now);
+            let fleet = Snapshot { received_at: now, config: self.config.tag, message: fleet };
+            self.publish_fleet(fleet.encode(), now);
             self.fleet_is_inherited = false;
             self.router.set_fleet(fleet.message.into(), now);
         }
@@ -234,8 +257,13 @@ impl Worker {
                     Entry { kind: EntryKind::Epoch, at: now, payload }.write(&mut self.entries);
                 }
             }
+            self.repair_fleet(now);
             let observations =
-                self.publish(observations, snapshot::OBSERVATIONS, EntryKind::Observations, now);
+                Snapshot { received_at: now, config: self.config.tag, message: observations };
+            if self.host.set_shared(snapshot::OBSERVATIONS, &observations.encode(), Cas::ANY) {
+                let payload = &self.fleet_version.to_le_bytes();
+                Entry { kind: EntryKind::Observations, at: now, payload }.write(&mut self.entries);
+            }
             self.observe(observations);
             self.append_entries();
             self.stats.observations.add(1);
@@ -251,19 +279,25 @@ impl Worker {
         }
     }
 
-    /// Stores a snapshot, and queues the note that tells the other VMs to read it.
-    fn publish<M: Message + Default>(
-        &mut self,
-        message: M,
-        key: &str,
-        kind: EntryKind,
-        now: Millis,
-    ) -> Snapshot<M> {
-        let snapshot = Snapshot { received_at: now, config: self.config.tag, message };
-        if snapshot.store(&*self.host, key) {
-            Entry { kind, at: now, payload: &[] }.write(&mut self.entries);
+    fn publish_fleet(&mut self, encoded: Vec<u8>, now: Millis) {
+        self.fleet_version = id_hash(&encoded);
+        if self.host.set_shared(snapshot::FLEET, &encoded, Cas::ANY) {
+            Entry { kind: EntryKind::Fleet, at: now, payload: &[] }.write(&mut self.entries);
         }
-        snapshot
+        self.published_fleet = Some(PublishedFleet { encoded, checked_at: now });
+    }
+
+    /// Writes the fleet again if that failed, or if something has written over it.
+    fn repair_fleet(&mut self, now: Millis) {
+        let Some(ours) = &mut self.published_fleet else { return };
+        if elapsed(ours.checked_at, now) < FLEET_CHECK {
+            return;
+        }
+        ours.checked_at = now;
+        if self.host.shared(snapshot::FLEET).is_some_and(|shared| shared.value != ours.encoded) {
+            let encoded = std::mem::take(&mut ours.encoded);
+            self.publish_fleet(encoded, now);
+        }
     }
 
     /// Hands queued records and counts over.

@@ -4,7 +4,6 @@ use prost::Message;
 use warmroute_core::Millis;
 
 use super::{key, take_u64};
-use crate::host::{Cas, Host};
 
 pub(crate) const FLEET: &str = key!("fleet");
 pub(crate) const OBSERVATIONS: &str = key!("observations");
@@ -17,15 +16,15 @@ pub(crate) struct Snapshot<M> {
 }
 
 impl<M: Message + Default> Snapshot<M> {
-    pub(crate) fn load(host: &dyn Host, key: &str) -> Option<Self> {
-        let value = host.shared(key)?.value;
-        let mut bytes = value.as_slice();
+    pub(crate) fn decode(mut bytes: &[u8]) -> Option<Self> {
         let (received_at, config) = (take_u64(&mut bytes)?, take_u64(&mut bytes)?);
         Some(Self { received_at, config, message: M::decode(bytes).ok()? })
     }
 
-    pub(crate) fn store(&self, host: &dyn Host, key: &str) -> bool {
+    pub(crate) fn encode(&self) -> Vec<u8> {
         let mut value = [self.received_at, self.config].map(u64::to_le_bytes).concat();
-        self.message.encode(&mut value).is_ok() && host.set_shared(key, &value, Cas::ANY)
+        // A vector always has room.
+        let _ = self.message.encode(&mut value);
+        value
     }
 }

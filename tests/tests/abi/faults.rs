@@ -8,7 +8,7 @@ use warmroute_core::headers;
 use warmroute_tests::abi::{Status, Vm};
 use warmroute_wire::v1::{AgentMessage, IndexShard};
 
-use crate::rig::{Rig, Turn, ask, assert_affinity, chat, fleet, post_chat, warm};
+use crate::rig::{Rig, Turn, ask, assert_affinity, chat, endpoint, fleet, post_chat, warm};
 
 /// The TTL and two seconds.
 const RECOVERY_MS: u64 = 7_000;
@@ -74,8 +74,6 @@ fn routing_recovers_from_damage_to_any_shared_data() {
         }
         rig.vms.push(rig.start_vm());
         rig.vms.iter().for_each(|vm| poke(vm, 0));
-        // Damage can leave a valid fleet that is wrong, which only the agent can put right.
-        rig.stream().fail();
         assert_recovers(&mut rig, &format!("damage {seed}"));
     }
 }
@@ -124,7 +122,8 @@ fn routing_recovers_from_damaged_messages() {
         rig.stream().send_bytes(bytes);
         poke(&rig.vms[topic % 2], topic);
     }
-    rig.stream().fail();
+    // A damaged fleet can be a valid one, which stands until the agent sends another.
+    rig.stream().send(&AgentMessage { fleet: whole.fleet, ..AgentMessage::default() });
     assert_recovers(&mut rig, "damaged messages");
 }
 
@@ -161,6 +160,21 @@ fn no_failing_host_call_stops_a_request() {
         rig.host.repair();
         rig.vms.extend(late);
         assert_recovers(&mut rig, call);
+    }
+}
+
+#[test]
+fn a_fleet_that_could_not_be_shared_reaches_every_vm_on_the_same_stream() {
+    for call in ["proxy_set_shared_data", "proxy_get_shared_data"] {
+        let mut rig = Rig::connected(2, fleet(2));
+        rig.agent.fleet.pools[0].replicas[0].cordoned = true;
+        let fleet = Some(rig.agent.fleet.clone().into());
+        rig.host.fail(call, Status::InternalFailure);
+        rig.stream().send(&AgentMessage { fleet, ..AgentMessage::default() });
+        rig.host.repair();
+        rig.run(3_000);
+        assert!(warm(&rig.vms[1], 6).iter().all(|it| it.picked == Some(endpoint(1))), "{call}");
+        assert_eq!(rig.host.streams().len(), 1);
     }
 }
 
