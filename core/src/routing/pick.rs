@@ -134,6 +134,7 @@ impl Router {
         if query.must_pick && abstention == Some(Reason::AllUnhealthy) {
             eligible.members = eligibility::capable(pool, &needs);
         }
+        eligible.spare_last_resorts(pool);
         let scored =
             if abstention.is_none() || query.must_pick { &eligible.members[..] } else { &[] };
         let overlap = Overlap::find(prompt.scope, marks, prompt.bytes, pool, self);

@@ -29,6 +29,10 @@ impl Member {
     /// A weight of 0 still has to divide.
     const LEAST_SHARE: f64 = 1e-6;
 
+    pub(crate) fn has_weight(&self) -> bool {
+        self.share > Self::LEAST_SHARE
+    }
+
     pub(crate) fn serves_api(&self, api: Api) -> bool {
         self.apis == 0 || self.apis & api_bit(api) != 0
     }

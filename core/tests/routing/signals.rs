@@ -113,6 +113,19 @@ fn a_weight_of_zero_is_a_last_resort() {
 }
 
 #[test]
+fn a_weight_of_zero_is_a_last_resort_whatever_the_coefficients() {
+    let mut bench = Bench::new(2);
+    bench.edit(|fleet| {
+        fleet.pools[0].replicas[0].weight = 0;
+        fleet.settings.weights.recent = 0.0;
+    });
+    let _running = bench.start_on(1, &chat(1, 40_000));
+    assert_eq!(bench.picks(&chat(2, 400)), [1]);
+    bench.edit(|fleet| fleet.pools[0].replicas[1].cordoned = true);
+    assert_eq!(bench.picks(&chat(2, 400)), [0]);
+}
+
+#[test]
 fn a_new_replica_gets_a_part_of_a_burst_until_it_has_ramped_up() {
     let share_of_burst = |uptime_ms| {
         let mut bench = Bench::new(4);

@@ -120,6 +120,14 @@ impl Eligible {
         eligible
     }
 
+    /// Leaves out the members of weight 0, unless there are no others.
+    pub(super) fn spare_last_resorts(&mut self, pool: &PoolView) {
+        let has_weight = |at: &usize| pool.members.get(*at).is_some_and(|it| it.has_weight());
+        if self.members.iter().any(has_weight) {
+            self.members.retain(has_weight);
+        }
+    }
+
     fn exclude(&mut self, member: &Member, why: Exclusion) {
         if !self.excluded.iter().any(|excluded| excluded.why == why) {
             self.excluded.push(Excluded { why, count: 0, endpoints: Vec::new() });
