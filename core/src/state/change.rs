@@ -85,6 +85,7 @@ pub struct IndexEntry {
     pub hash: u64,
     /// A position in [`IndexShard::replicas`].
     pub replica: u32,
-    /// Tokens written to the replica's cache since the mark was last used there.
+    /// Tokens written to the replica's cache since the mark was last used there. A session or a
+    /// stored response does not age, and gives how often it has moved.
     pub age_tokens: u32,
 }

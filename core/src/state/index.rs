@@ -122,11 +122,28 @@ impl Index {
                     out.replicas.push((state.id, state.cache.epoch));
                     out.replicas.len() as u32 - 1
                 });
-                let age_tokens = u32::try_from(holder.age(&state.cache)).unwrap_or(u32::MAX);
+                let age_tokens = if entry.key.is_pin() {
+                    entry.branches.into()
+                } else {
+                    u32::try_from(holder.age(&state.cache)).unwrap_or(u32::MAX)
+                };
                 out.entries.push(IndexEntry { hash: entry.key.0, replica, age_tokens });
             }
         }
         out
+    }
+
+    /// Pins carry no time, so of two homes the one that has seen more moves is the later.
+    fn import_pin(&mut self, key: Key, slot: Slot, moves: u8, replicas: &Replicas) -> bool {
+        let ours = self.get(key).filter(|entry| entry.slots(replicas).next().is_some());
+        if ours.is_some_and(|ours| ours.branches >= moves) {
+            return false;
+        }
+        let is_news = self.remember(key, slot, 0, replicas);
+        if let Some(entry) = self.get_mut(key) {
+            entry.branches = moves;
+        }
+        is_news
     }
 
     /// Says whether any of it was news.
@@ -149,13 +166,12 @@ impl Index {
         let mut learned = false;
         for entry in &shard.entries {
             let key = Key(entry.hash);
-            // Pins carry no time, and ours have had every change applied.
-            let ours_stands = key.is_pin() && self.home(key, replicas).is_some();
-            if let Some(&Some(slot)) = slots.get(entry.replica as usize)
-                && !ours_stands
-            {
-                learned |= self.remember(key, slot, entry.age_tokens, replicas);
-            }
+            let Some(&Some(slot)) = slots.get(entry.replica as usize) else { continue };
+            learned |= if key.is_pin() {
+                self.import_pin(key, slot, u8::try_from(entry.age_tokens).unwrap_or(0), replicas)
+            } else {
+                self.remember(key, slot, entry.age_tokens, replicas)
+            };
         }
         learned
     }

@@ -185,3 +185,17 @@ fn one_failed_request_leaves_the_rest_of_a_prompt_that_it_shared_known() {
     bench.complete(failing, 500);
     assert!(bench.cached_on(0, &healthy) >= 10_000);
 }
+
+#[test]
+fn a_router_that_missed_a_sessions_move_learns_it_from_the_shards_and_cannot_undo_it() {
+    let (mut current, mut behind) = (Bench::new(2), peer(2));
+    let pin = |replica| Change::Pinned { key: 7, replica: id(replica) };
+    behind.router.apply(&pin(0), behind.now);
+    current.router.apply(&pin(0), current.now);
+    current.router.apply(&pin(1), current.now);
+
+    assert!(!copy_index(&behind, &mut current));
+    assert!(copy_index(&current, &mut behind));
+    let homes = (0..SHARDS).flat_map(|at| behind.router.export_shard(at).replicas);
+    assert_eq!(Vec::from_iter(homes), [(id(1), 0)]);
+}

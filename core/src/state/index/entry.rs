@@ -75,7 +75,8 @@ pub(crate) struct Entry {
     pub(super) touched: u32,
     /// How many requests in flight hold it. An importer counts afresh.
     pub(crate) sharers: u16,
-    /// How many prompts have gone their own way from here. An importer counts afresh.
+    /// How many prompts have gone their own way from here, which an importer counts afresh. For a
+    /// pin, how often it has moved.
     pub(crate) branches: u8,
     /// It outlasts its holders, so that its counts and the marks after it are not lost with them.
     pub(super) in_use: bool,
@@ -109,6 +110,8 @@ impl Entry {
     #[inline]
     pub(super) fn hold(&mut self, holder: Holder, cache: &CacheClock) -> bool {
         if self.holders.is_empty() || self.key.is_pin() {
+            let moves = self.holders.first().is_some_and(|home| home.slot() != holder.slot());
+            self.branches = self.branches.saturating_add(moves.into());
             self.holders = SmallVec::from_buf([holder]);
             return true;
         }
