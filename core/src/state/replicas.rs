@@ -307,7 +307,8 @@ impl Replicas {
             }
             state.short_peak.roll(state.load.requests, now);
             state.long_peak.roll(state.load.requests, now);
-            let gone = state.absent_since.is_some_and(|since| elapsed(since, now) > FORGET_AFTER);
+            // A new VM replays old changes, so `now` can be earlier than a stamp.
+            let gone = state.absent_since.is_some_and(|at| now.saturating_sub(at) > FORGET_AFTER);
             if gone && state.load.requests == 0 && self.slots.get(&state.id) == Some(&slot) {
                 self.slots.remove(&state.id);
                 self.free.push(slot);

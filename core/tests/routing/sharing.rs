@@ -199,3 +199,13 @@ fn a_router_that_missed_a_sessions_move_learns_it_from_the_shards_and_cannot_und
     let homes = (0..SHARDS).flat_map(|at| behind.router.export_shard(at).replicas);
     assert_eq!(Vec::from_iter(homes), [(id(1), 0)]);
 }
+
+#[test]
+fn replaying_old_changes_does_not_forget_a_replica_that_was_just_heard_of() {
+    let mut bench = Bench::new(1);
+    bench.observe([idle(1)]);
+    bench.router.apply(&Change::Pinned { key: 7, replica: id(1) }, bench.now);
+    bench.router.tick(bench.now - 700_000, &mut bench.changes);
+    let homes = (0..SHARDS).flat_map(|at| bench.router.export_shard(at).replicas);
+    assert_eq!(Vec::from_iter(homes), [(id(1), 0)]);
+}
