@@ -77,8 +77,14 @@ impl From<v1::Decision> for Decision {
         let known = |v1::Excluded { why, count, endpoints }| {
             Some(Excluded { why: v1::Exclusion::try_from(why).ok()?.into(), count, endpoints })
         };
+        // The default would count a newer reason as failing open.
+        let reason = match v1::Reason::try_from(decision.reason) {
+            Ok(reason) => reason.into(),
+            Err(_) if decision.candidates.is_empty() => Reason::NoBackendCandidates,
+            Err(_) => Reason::LeastLoad,
+        };
         Self {
-            reason: decision.reason().into(),
+            reason,
             freshness: decision.freshness().into(),
             candidates: convert_all(decision.candidates),
             excluded: decision.excluded.into_iter().filter_map(known).collect(),

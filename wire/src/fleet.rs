@@ -70,9 +70,13 @@ impl From<Replica> for v1::Replica {
 
 impl From<v1::Replica> for Replica {
     fn from(replica: v1::Replica) -> Self {
+        let apis = Vec::from_iter(replica.apis().filter_map(api_from_wire));
+        // The defaults would send it every kind of request.
+        let is_too_new = v1::Role::try_from(replica.role).is_err()
+            || apis.is_empty() && !replica.apis.is_empty();
         Self {
             role: replica.role().into(),
-            apis: replica.apis().filter_map(api_from_wire).collect(),
+            apis,
             endpoint: replica.endpoint,
             rank: replica.rank,
             backend_ref: replica.backend_ref,
@@ -80,7 +84,7 @@ impl From<v1::Replica> for Replica {
             weight: replica.weight,
             served_models: replica.served_models,
             context_length: replica.context_length,
-            cordoned: replica.cordoned,
+            cordoned: replica.cordoned || is_too_new,
         }
     }
 }

@@ -5,8 +5,8 @@
 use prost::Message;
 use serde_json::json;
 use warmroute_core::change::{Change, Charge, IndexEntry, IndexShard, Outcome, Ticket};
-use warmroute_core::decision::DecisionRecord;
-use warmroute_core::fleet::{Fleet, ReplicaId};
+use warmroute_core::decision::{Decision, DecisionRecord};
+use warmroute_core::fleet::{Fleet, Replica, ReplicaId};
 use warmroute_core::observation::Signals;
 use warmroute_core::request::Api;
 use warmroute_wire::{
@@ -121,9 +121,13 @@ fn appended_parts_read_as_the_messages_own_fields() {
 
 #[test]
 fn what_a_newer_peer_adds_is_skipped() {
-    let replica =
-        v1::Replica { apis: vec![99, v1::Api::Chat.into()], role: 99, ..Default::default() };
-    assert_eq!(warmroute_core::fleet::Replica::from(replica).apis, [Api::Chat]);
+    let read = |apis, role| Replica::from(v1::Replica { apis, role, ..Default::default() });
+    let partly_known = read(vec![99, v1::Api::Chat.into()], 0);
+    assert_eq!((partly_known.apis, partly_known.cordoned), (vec![Api::Chat], false));
+    assert!(read(vec![99], 0).cordoned && read(Vec::new(), 99).cordoned);
+    let candidates = vec![v1::Candidate::default()];
+    let decision = Decision::from(v1::Decision { reason: 99, candidates, ..Default::default() });
+    assert!(decision.reason.is_pick());
 
     const FIELD_15_IS_ONE: [u8; 2] = [15 << 3, 1];
     let known = Change::Prefilled(Ticket::default());
