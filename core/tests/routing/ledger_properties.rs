@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 use warmroute_core::change::{Change, Charge, Outcome, Ticket};
 use warmroute_core::router::Load;
 
@@ -29,10 +28,11 @@ fn any_change() -> impl Strategy<Value = Change> {
                 serials.into_iter().map(|serial| (serial, charge_of(Ticket { writer, serial })));
             Change::Heartbeat { writer, charges: charges.collect() }
         });
+    let outcome = prop::sample::select(vec![Outcome::Neutral, Outcome::Served, Outcome::Failed]);
     prop_oneof![
         3 => ticket().prop_map(|ticket| Change::Placed { ticket, charge: charge_of(ticket), marks: vec![2, 2, 4] }),
         2 => ticket().prop_map(Change::Prefilled),
-        3 => ticket().prop_map(|ticket| Change::Released(ticket, Outcome::Neutral)),
+        3 => (ticket(), outcome).prop_map(|(ticket, outcome)| Change::Released(ticket, outcome)),
         1 => heartbeat,
     ]
 }
@@ -57,7 +57,6 @@ fn apply_to_model(model: &mut BTreeMap<Ticket, Charge>, change: &Change) {
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
         ..ProptestConfig::default()
     })]

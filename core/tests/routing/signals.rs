@@ -1,8 +1,9 @@
 //! Each input of the policy changes the pick by itself.
 
-use warmroute_core::decision::Reason;
+use warmroute_core::decision::{Decision, Reason};
 use warmroute_core::observation::Signals;
 use warmroute_core::policy;
+use warmroute_core::settings::Weights;
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
@@ -184,13 +185,19 @@ fn a_silent_replica_is_never_taken_for_idle_but_stays_a_candidate() {
 }
 
 #[test]
-fn recorded_candidates_replay_to_the_same_pick() {
-    let mut bench = Bench::new(9);
-    for seed in 0..60 {
-        let flight = bench.start(&chat(seed % 7, 3_000));
-        let decision = flight.decision();
-        assert_eq!(policy::best(&decision.candidates, &decision.weights), decision.picked());
-    }
+fn a_stored_record_replays_to_its_pick_and_to_another_under_other_weights() {
+    let mut bench = Bench::new(2);
+    let prompt = chat(1, 8_000);
+    bench.serve_on(0, &prompt);
+    let _running = bench.start_on(0, &chat(2, 8_000));
+    let stored = serde_json::to_string(&bench.pick(&prompt).decision).unwrap();
+    let mut decision: Decision = serde_json::from_str(&stored).unwrap();
+    decision.candidates.reverse();
+    decision.candidates.iter_mut().for_each(|candidate| candidate.cost = 0.0);
+
+    let best = |weights| policy::best(&decision.candidates, &weights).unwrap().endpoint.clone();
+    assert_eq!(best(decision.weights), endpoint(0));
+    assert_eq!(best(Weights { uncached: 0.0, ..decision.weights }), endpoint(1));
 }
 
 #[test]

@@ -21,12 +21,12 @@ async fn each_model_is_listed_and_reaches_only_its_own_replicas() {
     let ids = Vec::from_iter(listed["data"].as_array().unwrap().iter().map(|card| &card["id"]));
     assert_eq!(ids, &NAMES[..2]);
 
-    for (name, expected) in [(NAMES[0], [10, 0, 0]), (NAMES[1], [0, 5, 5])] {
+    for (name, serves) in [(NAMES[0], [true, false, false]), (NAMES[1], [false, true, true])] {
         let replies = gateway.ok_each(uniques(10).map(|request| request.with("model", name))).await;
         assert!(replies.iter().all(|reply| reply.header("x-warmroute-model") == name));
         let shares = shares(&fleet, &replies);
-        let used = |shares: &[usize]| Vec::from_iter(shares.iter().map(|share| *share > 0));
-        assert_eq!(used(&shares), used(&expected), "{shares:?}");
+        assert_eq!(Vec::from_iter(shares.iter().map(|share| *share > 0)), serves, "{shares:?}");
+        assert_eq!(shares.iter().sum::<usize>(), 10);
     }
 
     let unknown = gateway.send(unique().with("model", "absent")).await;
