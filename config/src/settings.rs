@@ -139,6 +139,7 @@ fn routing(written: &Warmroute) -> Result<Settings, Error> {
         remote_prefill_min_tokens: (written.remote_prefill_min_tokens)
             .unwrap_or(default.remote_prefill_min_tokens),
         weights: written.weights.as_ref().map(weights).transpose()?.unwrap_or_default(),
+        ..default
     })
 }
 

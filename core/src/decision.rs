@@ -2,7 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::admission::WaitReason;
+use crate::fleet::ReplicaId;
 use crate::observation::Freshness;
+use crate::outcome::{Attempt, Outcome};
 use crate::request::Usage;
 use crate::settings::Weights;
 
@@ -183,6 +186,11 @@ pub struct Decision {
     pub shadow: bool,
     /// The coefficients in force.
     pub weights: Weights,
+    /// The version of the rules that made it; 0 in the first release's records.
+    pub policy_version: u32,
+    /// The first few replicas that were passed over, each with how its last attempt ended.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub avoided: Vec<Attempt>,
 }
 
 impl Decision {
@@ -204,11 +212,36 @@ pub struct Served {
     pub engine: String,
 }
 
+/// What the gateway saw of a request on the replica that served it. The agent learns from these.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Evidence {
+    /// The replica and its rank.
+    pub replica: Option<ReplicaId>,
+    /// Whether the reply was streamed, so that its first token was seen.
+    pub streamed: bool,
+    /// The prompt's size, if all of it was text that the gateway read.
+    pub text_bytes: Option<u32>,
+    /// Prompt tokens that the replica was predicted to hold.
+    pub predicted_tokens: u32,
+    /// Prompt tokens that it had been sent before, however long ago.
+    pub known_tokens: u32,
+    /// Tokens written to its cache since it last used the deepest of those.
+    pub known_age_tokens: u64,
+    /// Tokens that it had to compute for other requests first.
+    pub backlog_tokens: u64,
+    /// Generated tokens, estimated where the reply reported none.
+    pub output_tokens: u32,
+    /// How long after an earlier request's end this one continued its prompt.
+    pub returned_after_ms: Option<u64>,
+}
+
 /// A decision and what came of it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct DecisionRecord {
-    /// When the decision was made, by the gateway's clock.
+    /// When the gateway had read the request, by its own clock.
     pub at_unix_ms: u64,
     /// The request's id.
     pub request_id: String,
@@ -220,10 +253,36 @@ pub struct DecisionRecord {
     pub served: Option<Served>,
     /// The response's status; `None` if the client left first.
     pub status: Option<u16>,
-    /// From the decision to the first byte of the response body.
+    /// From then to the first token, the wait in the queue included.
     pub ttft_ms: Option<u64>,
-    /// From the decision to the end of the response.
+    /// From then to the end of the response.
     pub duration_ms: u64,
     /// What the reply reported.
     pub usage: Usage,
+    /// How it ended for the client; `None` in the first release's records.
+    pub outcome: Option<Outcome>,
+    /// Each replica that was tried, in order.
+    pub attempts: Vec<Attempt>,
+    /// The error code, if the gateway itself answered.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub refusal: Option<String>,
+    /// The name that was sent, if no model has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unknown_model: Option<String>,
+    /// The engine's own id for the reply.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reply_id: Option<String>,
+    /// How long the gateway held it.
+    pub queue_ms: u64,
+    /// Why it last had to wait.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wait_reason: Option<WaitReason>,
+    /// Its tenant.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tenant: Option<String>,
+    /// Its class, unless that is the default one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub class: Option<String>,
+    /// What the agent learns from.
+    pub evidence: Evidence,
 }

@@ -108,6 +108,12 @@ pub struct Pool {
     /// Its backend refs whose replicas the agent could not list, which differs from having none.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub unlisted_refs: Vec<String>,
+    /// The name that its engines know, which replaces the model's name in each request.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub served_name: Option<String>,
+    /// How long its requests wait for a first ready replica, if they are to wait.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cold_start_wait_ms: Option<u64>,
 }
 
 /// Everything that changes only with config or membership.

@@ -16,6 +16,31 @@ pub const RANK: &str = "x-data-parallel-rank";
 pub const STRIPPED: [&str; 6] =
     [DESTINATION, POOL, PREFILLER, RANK, "x-encoder-hosts-ports", "x-data-parallel-host-port"];
 
+/// More that steer: the peer that an llm-d sidecar pulls KV from, and SGLang's overrides.
+const ALSO_STRIPPED: [&str; 6] = [
+    "x-kv-cache-source-host-port",
+    "x-override-bootstrap-host",
+    "x-override-bootstrap-port",
+    "x-override-bootstrap-room",
+    "x-override-routed-dp-rank",
+    "x-override-disagg-prefill-dp-rank",
+];
+
+/// Every header of which a client's copy must be removed: [`STRIPPED`], and those found since.
+pub fn stripped() -> impl Iterator<Item = &'static str> + Clone {
+    STRIPPED.into_iter().chain(ALSO_STRIPPED)
+}
+
+/// From the client: the request's class.
+pub const CLASS: &str = "x-warmroute-class";
+/// From a trusted client: the request's tenant.
+pub const TENANT: &str = "x-warmroute-tenant";
+/// From Envoy's key check, which hides the key itself: its
+/// [`key_digest`](crate::admission::key_digest).
+pub const KEY_DIGEST: &str = "x-warmroute-key-digest";
+/// On a replica's response, to Envoy's router: try another replica.
+pub const RETRY: &str = "x-warmroute-retry";
+
 /// From a model router: the logical model.
 pub const SELECTED_MODEL: &str = "x-selected-model";
 /// From the client: the default affinity hint.
@@ -33,6 +58,9 @@ pub const FRESHNESS: &str = "x-warmroute-freshness";
 pub const TELEMETRY_AGE: &str = "x-warmroute-telemetry-age-ms";
 /// Response: why the request went where it did.
 pub const REASON: &str = "x-warmroute-reason";
+
+/// Response: how long the gateway held the request.
+pub const QUEUE_MS: &str = "x-warmroute-queue-ms";
 
 /// Makes text safe as a header's value, by percent-encoding all but printable ASCII.
 pub fn escape(text: &str) -> Cow<'_, str> {

@@ -12,10 +12,12 @@
 )]
 
 // The contract.
+pub mod admission;
 pub mod decision;
 pub mod fleet;
 pub mod headers;
 pub mod observation;
+pub mod outcome;
 pub mod request;
 pub mod settings;
 

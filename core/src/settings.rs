@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::admission::Admission;
 use crate::headers;
 
 /// What to do when no replica in a pool has fresh telemetry.
@@ -70,6 +71,12 @@ pub struct Settings {
     pub remote_prefill_min_tokens: u32,
     /// The policy's coefficients.
     pub weights: Weights,
+    /// Whether a request that fails before its first token is tried on another replica.
+    pub retry: bool,
+    /// How long one replica may take over a streamed reply's first token.
+    pub first_token_timeout_ms: Option<u64>,
+    /// The queue, classes and tenants.
+    pub queue: Admission,
 }
 
 impl Default for Settings {
@@ -85,6 +92,9 @@ impl Default for Settings {
             ramp_ms: 30_000,
             remote_prefill_min_tokens: 256,
             weights: Weights::default(),
+            retry: true,
+            first_token_timeout_ms: None,
+            queue: Admission::default(),
         }
     }
 }

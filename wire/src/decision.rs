@@ -1,10 +1,12 @@
 //! Decision records.
 
 use prost::Message;
+use warmroute_core::admission::WaitReason;
 use warmroute_core::decision::{
-    Candidate, CostInputs, Decision, DecisionRecord, Excluded, Exclusion, Reason, Served,
+    Candidate, CostInputs, Decision, DecisionRecord, Evidence, Excluded, Exclusion, Reason, Served,
 };
 use warmroute_core::observation::Freshness;
+use warmroute_core::outcome::{Attempt, Outcome};
 use warmroute_core::request::Usage;
 
 use crate::{convert_all, v1};
@@ -18,6 +20,32 @@ mirror_struct!(Served: endpoint, backend_ref, engine);
 mirror_struct!(Usage: prompt_tokens, cached_tokens, cached_blocks, output_tokens);
 mirror_struct!(CostInputs: uncached_tokens, discounted_tokens, pending_tokens, requests,
     resident_tokens, recent_tokens, kv_usage, adapter_missing, share);
+mirror_struct!(Evidence: streamed, text_bytes, predicted_tokens, known_tokens, known_age_tokens,
+    backlog_tokens, output_tokens, returned_after_ms; id: replica);
+mirror_optional_enum!(outcome_to_wire, outcome_from_wire, Outcome as Ending:
+    Served, Rejected, Busy, Refused, Failed, Stalled, Abandoned, Bypassed);
+mirror_optional_enum!(wait_to_wire, wait_from_wire, WaitReason as WaitReason:
+    ReplicasBusy, WarmReplica, CacheRoom, RequestLimit, ColdStart);
+
+pub(crate) fn status_from_wire(status: Option<u32>) -> Option<u16> {
+    status?.try_into().ok()
+}
+
+fn attempts_to_wire(attempts: Vec<Attempt>) -> Vec<v1::Attempt> {
+    let convert = |attempt: Attempt| v1::Attempt {
+        endpoint: attempt.endpoint,
+        outcome: outcome_to_wire(Some(attempt.outcome)),
+        status: attempt.status.map(Into::into),
+    };
+    attempts.into_iter().map(convert).collect()
+}
+
+fn attempts_from_wire(attempts: Vec<v1::Attempt>) -> Vec<Attempt> {
+    let known = |v1::Attempt { endpoint, outcome, status }| {
+        Some(Attempt::new(endpoint, outcome_from_wire(outcome)?, status_from_wire(status)))
+    };
+    attempts.into_iter().filter_map(known).collect()
+}
 
 /// Encodes a record.
 pub fn encode_record(record: DecisionRecord) -> Vec<u8> {
@@ -26,11 +54,21 @@ pub fn encode_record(record: DecisionRecord) -> Vec<u8> {
         served: record.served.map(Into::into),
         status: record.status.map(Into::into),
         usage: Some(record.usage.into()),
+        outcome: outcome_to_wire(record.outcome),
+        attempts: attempts_to_wire(record.attempts),
+        wait_reason: wait_to_wire(record.wait_reason),
+        evidence: Some(record.evidence.into()),
         at_unix_ms: record.at_unix_ms,
         request_id: record.request_id,
         session_id: record.session_id,
         ttft_ms: record.ttft_ms,
         duration_ms: record.duration_ms,
+        refusal: record.refusal,
+        unknown_model: record.unknown_model,
+        reply_id: record.reply_id,
+        queue_ms: record.queue_ms,
+        tenant: record.tenant,
+        class: record.class,
     }
     .encode_to_vec()
 }
@@ -41,13 +79,23 @@ pub fn decode_record(bytes: &[u8]) -> Option<DecisionRecord> {
     Some(DecisionRecord {
         decision: record.decision?.into(),
         served: record.served.map(Into::into),
-        status: record.status.and_then(|status| status.try_into().ok()),
+        status: status_from_wire(record.status),
+        outcome: outcome_from_wire(record.outcome),
+        attempts: attempts_from_wire(record.attempts),
+        wait_reason: wait_from_wire(record.wait_reason),
+        evidence: record.evidence.map(Into::into).unwrap_or_default(),
         usage: record.usage.map(Into::into).unwrap_or_default(),
         at_unix_ms: record.at_unix_ms,
         request_id: record.request_id,
         session_id: record.session_id,
         ttft_ms: record.ttft_ms,
         duration_ms: record.duration_ms,
+        refusal: record.refusal,
+        unknown_model: record.unknown_model,
+        reply_id: record.reply_id,
+        queue_ms: record.queue_ms,
+        tenant: record.tenant,
+        class: record.class,
     })
 }
 
@@ -61,6 +109,7 @@ impl From<Decision> for v1::Decision {
             freshness: v1::Freshness::from(decision.freshness).into(),
             candidates: convert_all(decision.candidates),
             excluded: excluded.collect(),
+            avoided: attempts_to_wire(decision.avoided),
             weights: Some(decision.weights.into()),
             model: decision.model,
             telemetry_age_ms: decision.telemetry_age_ms,
@@ -68,6 +117,7 @@ impl From<Decision> for v1::Decision {
             candidate_count: decision.candidate_count,
             prefiller: decision.prefiller,
             shadow: decision.shadow,
+            policy_version: decision.policy_version,
         }
     }
 }
@@ -88,6 +138,7 @@ impl From<v1::Decision> for Decision {
             freshness: decision.freshness().into(),
             candidates: convert_all(decision.candidates),
             excluded: decision.excluded.into_iter().filter_map(known).collect(),
+            avoided: attempts_from_wire(decision.avoided),
             weights: decision.weights.map(Into::into).unwrap_or_default(),
             model: decision.model,
             telemetry_age_ms: decision.telemetry_age_ms,
@@ -95,6 +146,7 @@ impl From<v1::Decision> for Decision {
             candidate_count: decision.candidate_count,
             prefiller: decision.prefiller,
             shadow: decision.shadow,
+            policy_version: decision.policy_version,
         }
     }
 }

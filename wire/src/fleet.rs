@@ -1,5 +1,6 @@
 //! The fleet and its signals.
 
+use warmroute_core::admission::{Admission, Class, Tenant};
 use warmroute_core::fleet::{Fleet, Pool, Replica, ReplicaId, Role};
 use warmroute_core::observation::{Health, Signals};
 use warmroute_core::request::Api;
@@ -10,8 +11,12 @@ use crate::{convert_all, v1};
 mirror_enum!(Role: Aggregated, Prefill, Decode);
 mirror_enum!(Health: Unknown, Healthy, Unhealthy);
 mirror_struct!(Weights: uncached, contention, resident, recent, kv_pressure, adapter_load);
-mirror_struct!(Pool: id, model, aliases, adapters, catch_all, prefill_sidecar, unlisted_refs;
-    each: replicas);
+mirror_struct!(Pool: id, model, aliases, adapters, catch_all, prefill_sidecar, unlisted_refs,
+    served_name, cold_start_wait_ms; each: replicas);
+mirror_struct!(Admission: enabled, max_wait_ms, wait_at_limit, trust_tenant_headers;
+    each: classes, tenants);
+mirror_struct!(Class: name, priority, max_wait_ms, shed);
+mirror_struct!(Tenant: name, key_digests, weight, class, models, max_requests);
 
 fn api_to_wire(api: Api) -> i32 {
     i32::from(match api {
@@ -94,6 +99,9 @@ impl From<Settings> for v1::Settings {
         Self {
             fail_open_to_ledger: settings.fail_open == FailOpen::Ledger,
             weights: Some(settings.weights.into()),
+            retry: Some(settings.retry),
+            queue: Some(settings.queue.into()),
+            first_token_timeout_ms: settings.first_token_timeout_ms,
             ttl_ms: settings.ttl_ms,
             shadow: settings.shadow,
             response_headers: settings.response_headers,
@@ -115,6 +123,9 @@ impl From<v1::Settings> for Settings {
                 FailOpen::Envoy
             },
             weights: settings.weights.map(Into::into).unwrap_or_default(),
+            retry: settings.retry.unwrap_or(true),
+            queue: settings.queue.map(Into::into).unwrap_or_default(),
+            first_token_timeout_ms: settings.first_token_timeout_ms,
             ttl_ms: settings.ttl_ms,
             shadow: settings.shadow,
             response_headers: settings.response_headers,

@@ -30,19 +30,48 @@ macro_rules! mirror_enum {
     };
 }
 
-/// Converts both ways between a core struct and a namesake whose fields have the same types, or
-/// are lists of types that convert.
+/// Converts both ways between a core enum and one on the wire that adds `Unspecified`, which also
+/// stands for whatever a newer peer has added.
+macro_rules! mirror_optional_enum {
+    ($to:ident, $from:ident, $name:ident as $wire:ident: $($variant:ident),+) => {
+        pub(crate) fn $to(value: Option<$name>) -> i32 {
+            i32::from(match value {
+                $(Some($name::$variant) => v1::$wire::$variant,)+
+                _ => v1::$wire::Unspecified,
+            })
+        }
+
+        pub(crate) fn $from(value: i32) -> Option<$name> {
+            match v1::$wire::try_from(value).ok()? {
+                $(v1::$wire::$variant => Some($name::$variant),)+
+                v1::$wire::Unspecified => None,
+            }
+        }
+    };
+}
+
+/// Converts both ways between a core struct and a namesake. Each field has the same type in both,
+/// or is a list of types that convert, or is an optional replica's id.
 macro_rules! mirror_struct {
-    ($name:ident: $($field:ident),+ $(; each: $($list:ident),+)?) => {
+    ($name:ident: $($field:ident),+ $(; each: $($list:ident),+)? $(; id: $id:ident)?) => {
         impl From<$name> for v1::$name {
             fn from(value: $name) -> Self {
-                Self { $($field: value.$field,)+ $($($list: crate::convert_all(value.$list)),+)? }
+                Self {
+                    $($field: value.$field,)+
+                    $($($list: crate::convert_all(value.$list),)+)?
+                    $($id: value.$id.map(|id| id.0))?
+                }
             }
         }
 
         impl From<v1::$name> for $name {
+            // Only its own crate can build a non-exhaustive struct in one expression.
             fn from(value: v1::$name) -> Self {
-                Self { $($field: value.$field,)+ $($($list: crate::convert_all(value.$list)),+)? }
+                let mut mirror = Self::default();
+                $(mirror.$field = value.$field;)+
+                $($(mirror.$list = crate::convert_all(value.$list);)+)?
+                $(mirror.$id = value.$id.map(warmroute_core::fleet::ReplicaId);)?
+                mirror
             }
         }
     };

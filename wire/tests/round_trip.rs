@@ -9,6 +9,7 @@ use warmroute_core::decision::{Decision, DecisionRecord};
 use warmroute_core::fleet::{Fleet, Replica, ReplicaId};
 use warmroute_core::observation::Signals;
 use warmroute_core::request::Api;
+use warmroute_core::settings::Settings;
 use warmroute_wire::{
     append_change, append_record, decode_change, decode_record, encode_change, encode_record, v1,
 };
@@ -26,7 +27,7 @@ fn a_fleet_survives() {
     let fleet: Fleet = serde_json::from_value(json!({
         "pools": [{
             "id": "pool_m", "model": "m", "aliases": ["a"], "adapters": ["x"], "catch_all": true,
-            "prefill_sidecar": true,
+            "prefill_sidecar": true, "unlisted_refs": ["u"], "served_name": "n", "cold_start_wait_ms": 5,
             "replicas": [{
                 "endpoint": "[::1]:1", "rank": 0, "backend_ref": "r", "engine": "e", "role": "decode",
                 "weight": 0, "served_models": ["m"], "context_length": 9, "cordoned": true,
@@ -36,7 +37,16 @@ fn a_fleet_survives() {
         "settings": {
             "ttl_ms": 1, "fail_open": "ledger", "shadow": true, "response_headers": false,
             "trust_selected_model": true, "session_header": "s", "max_requests_per_replica": 2,
-            "ramp_ms": 3, "remote_prefill_min_tokens": 4, "weights": weights(),
+            "ramp_ms": 3, "remote_prefill_min_tokens": 4, "weights": weights(), "retry": false,
+            "first_token_timeout_ms": 5,
+            "queue": {
+                "enabled": false, "max_wait_ms": 6, "wait_at_limit": true, "trust_tenant_headers": true,
+                "classes": [{"name": "c", "priority": -7, "max_wait_ms": 8, "shed": true}],
+                "tenants": [{
+                    "name": "t", "key_digests": ["d"], "weight": 0.5, "class": "c", "models": ["m"],
+                    "max_requests": 9,
+                }],
+            },
         },
     }))
     .unwrap();
@@ -86,7 +96,15 @@ fn a_record_survives_exactly() {
         "at_unix_ms": 1, "request_id": "r", "session_id": "s", "status": 200, "ttft_ms": 0, "duration_ms": 3,
         "served": {"endpoint": "e", "backend_ref": "b", "engine": "k"},
         "usage": {"prompt_tokens": 4, "cached_tokens": 0, "cached_blocks": null, "output_tokens": 5},
+        "outcome": "failed", "attempts": [{"endpoint": "a", "outcome": "busy", "status": 429}],
+        "refusal": "f", "unknown_model": "u", "reply_id": "i", "queue_ms": 2, "wait_reason": "cache_room",
+        "tenant": "t", "class": "c",
+        "evidence": {
+            "replica": 1, "streamed": true, "text_bytes": 2, "predicted_tokens": 3, "known_tokens": 4,
+            "known_age_tokens": 5, "backlog_tokens": 6, "output_tokens": 7, "returned_after_ms": 8,
+        },
         "decision": {
+            "policy_version": 1, "avoided": [{"endpoint": "v", "outcome": "refused", "status": null}],
             "model": "m", "reason": "session_affinity", "freshness": "stale", "telemetry_age_ms": 6,
             "prompt_tokens": 7, "candidate_count": 8, "prefiller": "p", "shadow": true, "weights": weights(),
             "excluded": [{"why": "prefill_only", "count": 1, "endpoints": ["p"]}],
@@ -136,4 +154,11 @@ fn what_a_newer_peer_adds_is_skipped() {
         Some(known)
     );
     assert_eq!(decode_change(&FIELD_15_IS_ONE), None);
+}
+
+#[test]
+fn settings_that_an_older_agent_lacks_take_their_defaults() {
+    let ours = v1::Settings::from(Settings::default());
+    let older = v1::Settings { retry: None, queue: None, ..ours };
+    assert_eq!(Settings::from(older), Settings::default());
 }

@@ -129,6 +129,7 @@ fn every_field_has_a_key() {
                 kv_pressure: 5000.0,
                 adapter_load: 0.5,
             },
+            ..Settings::default()
         },
         scrape_period: Duration::from_millis(100),
         scrape_timeout: Duration::from_millis(1500),

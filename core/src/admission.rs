@@ -1,0 +1,178 @@
+//! Who waits at the gateway, and for how long: the queue's settings, classes and tenants.
+
+use std::fmt::Write;
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+/// The queue's settings.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Admission {
+    /// Whether requests wait at the gateway while the replicas that suit them have enough to do.
+    pub enabled: bool,
+    /// The longest wait of a class that sets none.
+    pub max_wait_ms: u64,
+    /// Whether a request waits for a place under `max_requests_per_replica`, or is refused at once.
+    pub wait_at_limit: bool,
+    /// Whether a request's headers may name its tenant and raise its class.
+    pub trust_tenant_headers: bool,
+    /// The configured classes. One with a built-in's name replaces it.
+    pub classes: Vec<Class>,
+    /// The configured tenants.
+    pub tenants: Vec<Tenant>,
+}
+
+impl Default for Admission {
+    fn default() -> Self {
+        Self {
+            enabled: true,
+            max_wait_ms: 60_000,
+            wait_at_limit: false,
+            trust_tenant_headers: false,
+            classes: Vec::new(),
+            tenants: Vec::new(),
+        }
+    }
+}
+
+/// A rank in the queue.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Class {
+    /// What requests and tenants call it.
+    pub name: String,
+    /// The higher goes first.
+    pub priority: i32,
+    /// The longest wait, if it differs from the queue's.
+    pub max_wait_ms: Option<u64>,
+    /// Whether a request that has waited that long is refused, rather than sent on.
+    pub shed: bool,
+}
+
+impl Class {
+    /// The class of a request that names none.
+    pub const DEFAULT: &str = "default";
+
+    /// The class with this name before any config: `interactive` has priority 10, `batch` -10, and
+    /// any other 0.
+    pub fn new(name: &str) -> Self {
+        let priority = Self::built_in_priority(name).unwrap_or(0);
+        Self { name: name.to_owned(), priority, ..Self::default() }
+    }
+
+    /// The priority of a class that exists without being configured.
+    pub fn built_in_priority(name: &str) -> Option<i32> {
+        match name {
+            "interactive" => Some(10),
+            Self::DEFAULT => Some(0),
+            "batch" => Some(-10),
+            _ => None,
+        }
+    }
+}
+
+/// Someone who shares the fleet with others.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Tenant {
+    /// Its name in records, logs and metrics.
+    pub name: String,
+    /// The [`key_digest`] of each of its API keys. Keep them out of logs and pages.
+    pub key_digests: Vec<String>,
+    /// Its share of a busy fleet, relative to other tenants'.
+    pub weight: f64,
+    /// The class of its requests, and the highest that they may ask for.
+    pub class: Option<String>,
+    /// The models that it may use; empty for all.
+    pub models: Vec<String>,
+    /// The most requests that it may have waiting or in flight.
+    pub max_requests: Option<u32>,
+}
+
+impl Default for Tenant {
+    fn default() -> Self {
+        Self {
+            name: String::new(),
+            key_digests: Vec::new(),
+            weight: 1.0,
+            class: None,
+            models: Vec::new(),
+            max_requests: None,
+        }
+    }
+}
+
+impl Tenant {
+    /// A tenant with no key and no limits.
+    pub fn new(name: &str) -> Self {
+        Self { name: name.to_owned(), ..Self::default() }
+    }
+}
+
+/// What stands for an API key wherever the key itself must not go: its SHA-256, in hex.
+pub fn key_digest(key: &[u8]) -> String {
+    let mut hex = String::with_capacity(64);
+    for byte in Sha256::digest(key) {
+        // Writing to a string cannot fail.
+        let _ = write!(hex, "{byte:02x}");
+    }
+    hex
+}
+
+/// Why a request waited.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum WaitReason {
+    /// Every replica that suited it had enough waiting to stay busy.
+    ReplicasBusy,
+    /// The replica that holds its prompt would be free sooner than another could compute it.
+    WarmReplica,
+    /// Its prompt would have evicted others that are about to be used again.
+    CacheRoom,
+    /// Every replica was at `max_requests_per_replica`.
+    RequestLimit,
+    /// Its model had no ready replica.
+    ColdStart,
+}
+
+impl WaitReason {
+    /// Every reason.
+    pub const ALL: &[Self] = &[
+        Self::ReplicasBusy,
+        Self::WarmReplica,
+        Self::CacheRoom,
+        Self::RequestLimit,
+        Self::ColdStart,
+    ];
+
+    /// The word used in headers, records and metrics.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::ReplicasBusy => "replicas_busy",
+            Self::WarmReplica => "warm_replica",
+            Self::CacheRoom => "cache_room",
+            Self::RequestLimit => "request_limit",
+            Self::ColdStart => "cold_start",
+        }
+    }
+}
+
+/// How hard pressed one pool is, over all gateways.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Pressure {
+    /// Requests waiting at gateways.
+    pub waiting: u32,
+    /// How long the oldest of them has waited.
+    pub longest_wait_ms: u64,
+    /// Why the oldest of them waits.
+    pub reason: Option<WaitReason>,
+    /// The share of its ready replicas that have enough waiting to stay busy, 0 to 1. With requests
+    /// waiting and no ready replica, it is 1.
+    pub saturation: f64,
+}
