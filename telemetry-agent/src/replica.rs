@@ -1,5 +1,6 @@
 //! One replica address, however many pools share it, and what its scrapes and KV events have shown.
 
+mod cache;
 pub(crate) mod kv_events;
 pub(crate) mod profile;
 pub(crate) mod scrape;
@@ -16,6 +17,8 @@ use warmroute_core::observation::{Health, RankLoad, Signals};
 use warmroute_engines::kv_events::KvIndex;
 use warmroute_engines::{Connection, Report, ScrapeError};
 
+pub(crate) use self::cache::CacheReport;
+use self::cache::CacheSize;
 use self::profile::Profile;
 use crate::state::State;
 use crate::{lock, millis, unix_ms};
@@ -154,6 +157,31 @@ impl WatchedReplica {
         }
     }
 
+    /// For how long, up to its last good scrape, the engine's own figures have shown no progress,
+    /// idle time included. `None` for an engine whose figures can stand still while it works.
+    #[allow(dead_code, reason = "the hub does not pass it on yet")]
+    pub(crate) fn still_ms(&self, rank: Option<u32>) -> Option<u64> {
+        lock(&self.history).last_good.as_ref()?.report.detail(rank).still.map(millis)
+    }
+
+    #[allow(dead_code, reason = "the hub does not pass it on yet")]
+    pub(crate) fn cache_report(&self, rank: Option<u32>) -> CacheReport {
+        let history = lock(&self.history);
+        let Some(GoodScrape { report, .. }) = &history.last_good else {
+            return CacheReport::default();
+        };
+        let detail = report.detail(rank);
+        CacheReport {
+            gpu_tokens: self.cache_size(&history, rank).gpu_part,
+            prompt_tokens_total: detail.prompt_tokens_total,
+            hit_tokens_total: detail.hit_tokens_total,
+        }
+    }
+
+    fn cache_size(&self, history: &ScrapeHistory, rank: Option<u32>) -> CacheSize {
+        CacheSize::of(history.last_good.as_ref().map(|good| &*good.report), rank, None)
+    }
+
     /// `None` before its first scrape, and while its TLS files cannot be read.
     pub(crate) fn connection(&self) -> Option<Connection> {
         lock(&self.connection).clone()
@@ -231,6 +259,7 @@ impl WatchedReplica {
                     Start::At(start) => Some(millis(start.elapsed())),
                 },
                 age_ms: history.last_good.as_ref().map(|good| millis(good.at.elapsed())),
+                kv_capacity_tokens: self.cache_size(&history, rank).tokens,
                 ..history
                     .last_good
                     .as_ref()
@@ -242,9 +271,9 @@ impl WatchedReplica {
 }
 
 /// A rank that is missing from a scrape has unknown load.
-fn measured(report: &Report, rank: Option<u32>) -> Signals {
+fn load_of(report: &Report, rank: Option<u32>) -> RankLoad {
     let whole = &report.observation;
-    let load = match rank {
+    match rank {
         Some(rank) => {
             whole.ranks.iter().find(|load| load.rank == rank).cloned().unwrap_or_default()
         }
@@ -255,13 +284,15 @@ fn measured(report: &Report, rank: Option<u32>) -> Signals {
             kv_usage: whole.kv_usage,
             kv_capacity_tokens: whole.kv_capacity_tokens,
         },
-    };
-    let reuses_nothing = whole.prefix_caching == Some(false);
+    }
+}
+
+fn measured(report: &Report, rank: Option<u32>) -> Signals {
+    let (whole, load) = (&report.observation, load_of(report, rank));
     Signals {
         queue_depth: load.queue_depth,
         active_requests: load.active_requests,
         kv_usage: load.kv_usage,
-        kv_capacity_tokens: if reuses_nothing { Some(0) } else { load.kv_capacity_tokens },
         kv_block_tokens: whole.kv_block_tokens,
         adapters: whole.adapters.as_deref().map(|names| profile::bounded(names).cloned().collect()),
         confidence: whole.confidence,

@@ -17,7 +17,7 @@ use super::faults::{Faults, Worker};
 use super::handle::Host;
 use super::lock;
 use super::stats::{Latencies, Stats};
-use crate::engine::{Engine, Job, Token};
+use crate::engine::{Costs, Engine, Job, Token};
 
 /// How many overdue steps run before sockets get a turn.
 const STEPS_PER_TURN: u32 = 256;
@@ -56,6 +56,9 @@ struct State {
     requests: HashMap<u64, Request>,
     /// Requests that a fault holds, which count as running.
     held: u32,
+    costs: Costs,
+    /// Prompt tokens computed so far, at one chunk a step.
+    prefilled_tokens: u64,
     latencies: Latencies,
     published: Stats,
     /// The length of the steps begun since then.
@@ -84,6 +87,8 @@ impl Rank {
             arrivals: VecDeque::new(),
             requests: HashMap::new(),
             held: 0,
+            costs: spec.costs,
+            prefilled_tokens: 0,
             latencies: Latencies::default(),
             published: Stats::default(),
             worked: Duration::ZERO,
@@ -203,12 +208,16 @@ impl State {
                 request.advance(token, clock, write_interval, latencies);
             }
         });
+        let chunk = self.unfilled_tokens().min(self.costs.chunk_tokens.into());
+        self.prefilled_tokens +=
+            if self.engine.running() > 0 { chunk } else { self.unfilled_tokens() };
         let (now, then) = (self.engine.counters(), self.published.counters);
         let due = match cadence {
             Cadence::Live | Cadence::Period(_) => false,
             Cadence::Finish => now.finished > then.finished,
             Cadence::Steps(steps) => {
-                now.prompt_tokens > then.prompt_tokens
+                chunk > 0
+                    || now.prompt_tokens > then.prompt_tokens
                     || now.steps >= then.steps + steps
                     || self.engine.running() == 0
             }
@@ -218,11 +227,20 @@ impl State {
         }
     }
 
+    /// Tokens of admitted prompts that are still to compute.
+    fn unfilled_tokens(&self) -> u64 {
+        let counters = self.engine.counters();
+        (counters.prompt_tokens - counters.cached_tokens).saturating_sub(self.prefilled_tokens)
+    }
+
     fn stats(&self) -> Stats {
+        // Real engines take a prompt's blocks chunk by chunk, though they admit it whole.
+        let untaken = self.unfilled_tokens() as f64 / self.costs.kv_tokens as f64;
         Stats {
             waiting: self.engine.waiting() + self.arrivals.len() as u32,
             running: self.engine.running() + self.held,
-            kv_usage: self.engine.kv_usage(),
+            kv_usage: (self.engine.kv_usage() - untaken).max(0.0),
+            prefilled_tokens: self.prefilled_tokens,
             counters: self.engine.counters(),
             latencies: self.latencies,
             ..Stats::default()

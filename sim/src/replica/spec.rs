@@ -126,4 +126,14 @@ impl Spec {
     pub(super) fn kv_blocks(&self) -> u64 {
         self.costs.kv_tokens / u64::from(self.costs.block_tokens)
     }
+
+    /// The size that one rank reports for its GPU's cache.
+    pub(super) fn claimed_tokens(&self) -> u64 {
+        self.costs.claimed_kv_tokens.unwrap_or(self.costs.kv_tokens)
+    }
+
+    /// The size of one rank's cache in host memory, if it reports that.
+    pub(super) fn reported_host_tokens(&self) -> Option<u64> {
+        self.costs.reports_second_tier.then_some(self.costs.second_tier_tokens)
+    }
 }

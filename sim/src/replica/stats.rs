@@ -48,6 +48,8 @@ pub(super) struct Stats {
     pub(super) backlog_tokens: u64,
     /// Tokens generated in a real second since the last snapshot. Only a published one has it.
     pub(super) throughput: f64,
+    /// Prompt tokens computed so far.
+    pub(super) prefilled_tokens: u64,
     pub(super) counters: Counters,
     pub(super) latencies: Latencies,
 }

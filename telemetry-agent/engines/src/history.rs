@@ -1,6 +1,6 @@
-//! What only a series of scrapes can tell: recent rates, restarts, and adapters still loaded.
+//! What only a series of scrapes can tell: recent rates, progress, restarts and loaded adapters.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -20,6 +20,15 @@ pub(crate) struct History {
     last: Counters,
     /// Most recently seen first.
     adapters: Vec<String>,
+    /// By rank.
+    pulses: BTreeMap<u32, Pulse>,
+}
+
+/// The latest value of a rank's sign of progress, and when it was first seen.
+#[derive(Clone, Copy, Debug)]
+struct Pulse {
+    value: f64,
+    since: Instant,
 }
 
 impl History {
@@ -32,13 +41,17 @@ impl History {
             self.snapshots.push_back((now, Counters::default()));
         }
         self.keep_adapters(&mut reading);
+        self.take_pulses(&reading, now);
         while self.snapshots.get(1).is_some_and(|(at, _)| now - *at >= WINDOW) {
             self.snapshots.pop_front();
         }
         let counters = reading.counters.clone();
         let nothing = Counters::default();
         let baseline = self.snapshots.front().map_or(&nothing, |(_, counters)| counters);
-        let report = Report { restarted, ..reading.into_report(identity, baseline) };
+        let mut report = Report { restarted, ..reading.into_report(identity, baseline) };
+        for (rank, detail) in &mut report.details {
+            detail.still = self.pulses.get(rank).map(|pulse| now - pulse.since);
+        }
         if counters != nothing {
             if self.snapshots.back().is_none_or(|(at, _)| now - *at >= STEP) {
                 self.snapshots.push_back((now, counters.clone()));
@@ -46,6 +59,15 @@ impl History {
             self.last = counters;
         }
         report
+    }
+
+    fn take_pulses(&mut self, reading: &Reading, now: Instant) {
+        let pulses = reading.ranks.iter().filter_map(|(&number, rank)| {
+            let value = rank.pulse.filter(|value| value.is_finite())?;
+            let unchanged = self.pulses.get(&number).filter(|last| last.value == value);
+            Some((number, *unchanged.unwrap_or(&Pulse { value, since: now })))
+        });
+        self.pulses = pulses.collect();
     }
 
     /// An adapter leaves the metrics when it goes idle, but keeps its slot until another needs it.

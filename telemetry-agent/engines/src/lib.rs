@@ -6,6 +6,7 @@
 mod adapters;
 mod connection;
 mod dcgm;
+mod detail;
 mod detect;
 mod error;
 mod health;
@@ -25,6 +26,7 @@ mod workers;
 pub use adapters::served_name_flag;
 pub use connection::Connection;
 pub use dcgm::Gpu;
+pub use detail::Detail;
 pub use error::{Fault, ScrapeError};
 pub use http::MAX_SCRAPE_BYTES;
 pub use report::{Identity, Report};

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use warmroute_core::fleet::Role;
 use warmroute_core::observation::{Health, Observation, RankLoad};
 
+use crate::detail::Detail;
 use crate::histogram::Histogram;
 use crate::report::{Identity, Report};
 
@@ -21,6 +22,14 @@ pub(crate) struct Rank {
     pub(crate) active: Option<f64>,
     pub(crate) kv_usage: Option<f64>,
     pub(crate) kv_capacity: Option<f64>,
+    /// The size of the cache in host memory.
+    pub(crate) host_capacity: Option<f64>,
+    /// Any figure that changes throughout a prefill and a reply, and not when a request arrives.
+    pub(crate) pulse: Option<f64>,
+    /// Prompt tokens looked up in the cache so far.
+    pub(crate) prompt_tokens: Option<f64>,
+    /// Those of them that were found, in any tier.
+    pub(crate) hit_tokens: Option<f64>,
 }
 
 /// Values that only rise while the engine lives.
@@ -131,11 +140,22 @@ impl Reading {
             hidden_queue: count(self.hidden_queue).unwrap_or(0),
             prefill_queue_depth: self.prefill_queue.and_then(count),
             decode_queue_depth: self.decode_queue.and_then(count),
+            details: self.ranks.iter().map(|(&number, rank)| (number, rank.detail())).collect(),
         }
     }
 }
 
 impl Rank {
+    fn detail(&self) -> Detail {
+        let total = |tokens: f64| (tokens >= 0.0).then_some(tokens as u64);
+        Detail {
+            still: None,
+            host_cache_tokens: self.host_capacity.and_then(capacity),
+            prompt_tokens_total: self.prompt_tokens.and_then(total),
+            hit_tokens_total: self.hit_tokens.and_then(total),
+        }
+    }
+
     fn load(&self, rank: u32) -> RankLoad {
         RankLoad {
             rank,

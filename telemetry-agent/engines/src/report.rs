@@ -1,9 +1,13 @@
 //! What one scrape gives.
 
+use std::collections::BTreeMap;
+
 use warmroute_config::EngineKind;
 use warmroute_core::fleet::Role;
 use warmroute_core::observation::Observation;
 use warmroute_core::request::Api;
+
+use crate::detail::Detail;
 
 /// What a replica is. It changes rarely.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -75,4 +79,14 @@ pub struct Report {
     pub prefill_queue_depth: Option<u32>,
     /// Requests in the decode side's own queues, under disaggregation.
     pub decode_queue_depth: Option<u32>,
+    /// By rank. [`Self::detail`] also gives their sum.
+    pub details: BTreeMap<u32, Detail>,
+}
+
+impl Report {
+    /// The detail of one rank, or of the whole replica.
+    pub fn detail(&self, rank: Option<u32>) -> Detail {
+        let ranks = self.details.range(rank.unwrap_or(0)..=rank.unwrap_or(u32::MAX));
+        ranks.map(|(_, detail)| *detail).reduce(Detail::with).unwrap_or_default()
+    }
 }

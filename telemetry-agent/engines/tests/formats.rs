@@ -256,3 +256,39 @@ DCGM_FI_DEV_FB_FREE{gpu="0"} 40"#;
     let Ok(Saved::Gpus(gpus)) = read_saved(scrape.as_bytes()) else { panic!("not DCGM's") };
     assert_eq!(Gpu::summarize(&gpus), (Some(0.5), Some(0.6)));
 }
+
+#[test]
+fn sglang_counts_each_ranks_tokens_once_over_its_stages() {
+    let seen = report(
+        r#"sglang:realtime_tokens_total{dp_rank="0",pp_rank="0",mode="prefill_compute"} 60
+sglang:realtime_tokens_total{dp_rank="0",pp_rank="1",mode="prefill_compute"} 60
+sglang:realtime_tokens_total{dp_rank="0",pp_rank="0",mode="prefill_cache"} 40
+sglang:realtime_tokens_total{dp_rank="0",pp_rank="0",mode="decode"} 900
+sglang:realtime_tokens_total{dp_rank="1",pp_rank="0",mode="prefill_compute"} 7"#,
+    );
+    let totals = [Some(0), Some(1), None].map(|rank| {
+        let detail = seen.detail(rank);
+        [detail.hit_tokens_total.unwrap(), detail.prompt_tokens_total.unwrap()]
+    });
+    assert_eq!(totals, [[40, 100], [0, 7], [40, 107]]);
+}
+
+#[test]
+fn what_a_prefiller_sent_to_vllm_is_no_hit() {
+    let seen = report(
+        r#"vllm:prefix_cache_hits_total 10
+vllm:external_prefix_cache_hits_total 90
+vllm:prompt_tokens_cached_by_source_total{source="host"} 20
+vllm:prompt_tokens_cached_by_source_total{source="p2p"} 70"#,
+    );
+    assert_eq!(seen.detail(None).hit_tokens_total, Some(30));
+}
+
+#[test]
+fn llama_cpps_default_slots_share_one_context() {
+    for (slots, tokens) in [(1, 4096), (2, 8192), (4, 4096)] {
+        let props = json!({"total_slots": slots, "default_generation_settings": {"n_ctx": 4096}});
+        let listed = json!(vec![json!({"n_ctx": 4096, "is_processing": false}); slots]);
+        assert_eq!([props, listed].map(|it| observe(it).kv_capacity_tokens), [Some(tokens); 2]);
+    }
+}

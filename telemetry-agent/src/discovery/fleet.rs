@@ -67,6 +67,8 @@ pub(crate) fn build(
             adapters: model.adapters.clone(),
             catch_all: model.catch_all,
             prefill_sidecar: model.prefill_sidecar,
+            served_name: None,
+            cold_start_wait_ms: None,
             unlisted_refs: unlisted_refs(model, addresses),
             replicas: members.iter().flat_map(|member| member.replicas(&cordoned)).collect(),
         };

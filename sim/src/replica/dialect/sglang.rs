@@ -78,7 +78,7 @@ fn server_info(process: &Process) -> Value {
         "disaggregation_mode": role(process, "null"),
         "page_size": spec.costs.block_tokens,
         "dp_size": spec.ranks,
-        "max_total_num_tokens": spec.costs.kv_tokens,
+        "max_total_num_tokens": spec.claimed_tokens(),
         "internal_states": [],
     })
 }
@@ -97,7 +97,9 @@ fn loads(process: &Process) -> Value {
             "num_waiting_uncached_tokens": stats.backlog_tokens,
             "gen_throughput": stats.throughput / process.spec().speedup,
             "num_used_tokens": stats.used(costs.kv_tokens),
-            "max_total_num_tokens": costs.kv_tokens,
+            "max_total_num_tokens": process.spec().claimed_tokens(),
+            "total_prefill_uncached_tokens": stats.prefilled_tokens,
+            "decode_moments": (stats.counters.output_tokens > 0).then_some([stats.counters.steps]),
             "token_usage": rounded_usage(stats),
             "max_running_requests": costs.max_running,
             "disaggregation": {"mode": role(process, "null")},
@@ -147,7 +149,10 @@ fn metrics(process: &Process, current: bool) -> Exposition {
     }
     gauge("token_usage", &rounded_usage);
     gauge("num_used_tokens", &|stats| stats.used(spec.costs.kv_tokens) as f64);
-    gauge("max_total_num_tokens", &|_| spec.costs.kv_tokens as f64);
+    gauge("max_total_num_tokens", &|_| spec.claimed_tokens() as f64);
+    if let Some(tokens) = spec.reported_host_tokens() {
+        gauge("hicache_host_total_tokens", &|_| tokens as f64);
+    }
     gauge("cache_hit_rate", &|_| 0.0);
     if current {
         gauge("page_size", &|_| spec.costs.block_tokens.into());

@@ -104,6 +104,7 @@ fn metrics(process: &Process, current: bool) -> Exposition {
         let by_source = "prompt_tokens_cached_by_source_total";
         counter("prefix_cache_queries_total", "", |stats| stats.counters.prompt_tokens);
         counter("prefix_cache_hits_total", "", device);
+        counter("external_prefix_cache_hits_total", "", |stats| stats.counters.second_tier_tokens);
         counter(by_source, ",source=\"device\"", device);
         counter(by_source, ",source=\"host\"", |stats| stats.counters.second_tier_tokens);
     }
@@ -119,12 +120,20 @@ fn metrics(process: &Process, current: bool) -> Exposition {
 
     for rank in 0..ranks.len() {
         let engine = if current { format!("engine=\"{rank}\",") } else { String::new() };
-        let (block, blocks) = (spec.costs.block_tokens, spec.kv_blocks());
+        let block = spec.costs.block_tokens;
+        let blocks = spec.claimed_tokens() / u64::from(block);
         let labels = format!(
             "block_size=\"{block}\",enable_prefix_caching=\"True\",{engine}\
              kv_cache_memory_bytes=\"None\",num_gpu_blocks=\"{blocks}\""
         );
         out.gauge("cache_config_info", &labels, "1.0");
+    }
+    if let Some(tokens) = spec.reported_host_tokens() {
+        // A rank's series appears with its first step.
+        for (labels, _) in ranks.iter().filter(|(_, stats)| stats.counters.steps > 0) {
+            let labels = format!("cpu_kv_cache_size_tokens=\"{tokens}\",{labels}");
+            out.gauge("kv_offload_config_info", &labels, "1.0");
+        }
     }
     if !spec.adapters.is_empty() || !spec.adapters_on_demand.is_empty() {
         adapters(process, &mut out);

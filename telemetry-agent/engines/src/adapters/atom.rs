@@ -53,14 +53,15 @@ pub(crate) fn parse(metrics: &Metrics, now: f64) -> Reading {
         active: metrics.sum("atom:requests_running"),
         kv_usage: metrics.samples("atom:kv_cache_usage_ratio").next().map(|s| s.quantity()),
         kv_capacity: metrics.sum("atom:kv_cache_blocks_total").map(|n| n * DEFAULT_BLOCK_TOKENS),
+        prompt_tokens: metrics.sum("atom:prefix_cache_full_tokens_total"),
+        hit_tokens: metrics.sum("atom:prefix_cache_cached_tokens_total"),
+        ..Rank::default()
     };
     reading.ranks.insert(0, rank);
     reading.hit_rate = metrics.sum("atom:prefix_cache_hit_ratio");
     reading.decode_queue = metrics.sum("atom:requests_parked_kv_load");
     reading.counters = Counters {
-        cache: metrics
-            .sum("atom:prefix_cache_cached_tokens_total")
-            .zip(metrics.sum("atom:prefix_cache_full_tokens_total")),
+        cache: rank.hit_tokens.zip(rank.prompt_tokens),
         ttft: Histogram::first_of(metrics, &["atom:time_to_first_token_seconds"]),
         tpot: Histogram::first_of(metrics, &["atom:inter_token_latency_seconds"]),
         e2e: None,

@@ -13,6 +13,8 @@ use crate::reading::{Rank, Reading, distinct};
 use crate::report::Identity;
 
 const METRICS_OFF: &str = "no queue depth: start llama-server with --metrics";
+/// Without `--parallel` this many slots share one context, and no route says whether they do.
+const SHARING_SLOTS: f64 = 4.0;
 
 #[derive(Default)]
 pub(crate) struct LlamaCpp {
@@ -61,13 +63,18 @@ impl LlamaCpp {
 
     /// Adds what `/props` said.
     pub(crate) fn complete(&self, mut reading: Reading) -> Reading {
-        let capacity = self.slots.zip(self.slot_tokens).map(|(slots, tokens)| slots * tokens);
+        let capacity =
+            self.slots.zip(self.slot_tokens).map(|(slots, tokens)| capacity(slots, tokens));
         let rank = reading.ranks.entry(0).or_default();
         rank.kv_capacity = rank.kv_capacity.or(capacity);
         reading.max_active = reading.max_active.or(self.slots);
         reading.adapters.clone_from(&self.adapters);
         reading
     }
+}
+
+fn capacity(slots: f64, slot_tokens: f64) -> f64 {
+    if slots == SHARING_SLOTS { slot_tokens } else { slots * slot_tokens }
 }
 
 pub(crate) fn parse(metrics: &Metrics) -> Reading {
@@ -77,7 +84,9 @@ pub(crate) fn parse(metrics: &Metrics) -> Reading {
         active: metrics.sum("llamacpp:requests_processing"),
         // Only old builds have it, and they counted idle slots' tokens, which is not pressure.
         kv_usage: None,
-        kv_capacity: None,
+        // It is printed with six digits, so from a million on it no longer shows each step.
+        pulse: metrics.sum("llamacpp:n_decode_total").filter(|&steps| steps < 1e6),
+        ..Rank::default()
     };
     reading.ranks.insert(0, rank);
     reading.counters.tpot = Histogram::from_totals(
@@ -93,7 +102,7 @@ pub(crate) fn parse_slots(json: &Value) -> Option<Reading> {
     let busy = slots.iter().map(|slot| slot["is_processing"].as_bool().map(f64::from));
     let rank = Rank {
         active: Some(busy.sum::<Option<f64>>()?),
-        kv_capacity: slots.iter().map(|slot| quantity(&slot["n_ctx"])).sum(),
+        kv_capacity: quantity(&slots[0]["n_ctx"]).map(|each| capacity(slots.len() as f64, each)),
         ..Rank::default()
     };
     let mut reading = Reading::answered(1.0);

@@ -141,7 +141,12 @@ async fn read_metrics(http: &Http) -> Result<Reading, Unread> {
     Ok(metrics.map_or_else(|| Reading::switched_off(METRICS_OFF), |metrics| parse(&metrics)))
 }
 
-fn with_load(metrics: Reading, loads: Reading) -> Reading {
+fn with_load(metrics: Reading, mut loads: Reading) -> Reading {
+    for (number, rank) in &mut loads.ranks {
+        let Some(gauges) = metrics.ranks.get(number) else { continue };
+        rank.host_capacity = gauges.host_capacity;
+        (rank.prompt_tokens, rank.hit_tokens) = (gauges.prompt_tokens, gauges.hit_tokens);
+    }
     Reading {
         answered: true,
         confidence: loads.confidence,
@@ -174,6 +179,8 @@ pub(crate) fn parse_loads(json: &Value) -> Option<Reading> {
             active: quantity(&entry["num_running_reqs"]),
             kv_usage: quantity(&entry["token_usage"]),
             kv_capacity: quantity(&entry["max_total_num_tokens"]),
+            pulse: pulse(entry),
+            ..Rank::default()
         };
         if let Some(limit) = quantity(&entry["max_running_requests"]) {
             add(&mut reading.max_active, limit);
@@ -181,6 +188,14 @@ pub(crate) fn parse_loads(json: &Value) -> Option<Reading> {
         reading.role = entry["disaggregation"]["mode"].as_str().and_then(role).or(reading.role);
     }
     Some(reading)
+}
+
+/// The first of `decode_moments` counts decode steps, but leaves out very slow ones.
+fn pulse(entry: &Value) -> Option<f64> {
+    let decoding = [&entry["decode_moments"][0], &entry["num_used_tokens"]].map(quantity);
+    Some(
+        quantity(&entry["total_prefill_uncached_tokens"])? + decoding.iter().flatten().sum::<f64>(),
+    )
 }
 
 /// Reads `/get_load`, whose `num_reqs` includes the waiting ones.
@@ -231,6 +246,7 @@ pub(crate) fn parse(metrics: &Metrics) -> Reading {
     apply(&["sglang:num_running_reqs"], |rank, value| rank.active = Some(value));
     apply(&["sglang:token_usage"], |rank, value| rank.kv_usage = Some(value));
     apply(&["sglang:max_total_num_tokens"], |rank, value| rank.kv_capacity = Some(value));
+    apply(&["sglang:hicache_host_total_tokens"], |rank, value| rank.host_capacity = Some(value));
     for config in metrics.samples("sglang:cache_config_info") {
         reading.block_tokens = config.parsed("page_size");
         let capacity = reading.block_tokens.zip(config.parsed::<f64>("num_pages"));
@@ -252,7 +268,35 @@ pub(crate) fn parse(metrics: &Metrics) -> Reading {
     reading.models = label_values(metrics, "sglang:num_queue_reqs", "model_name");
     reading.cache_tiers = cache_tiers(metrics, "sglang:cached_tokens_total", &["cache_source"]);
     reading.counters = counters(metrics);
+    read_token_totals(metrics, &mut reading);
     reading
+}
+
+/// Only the schedulers' counters move at each step and tell the ranks apart.
+fn read_token_totals(metrics: &Metrics, reading: &mut Reading) {
+    // Tensor and pipeline stages repeat a rank's counts.
+    let mut counts = BTreeMap::new();
+    for sample in metrics.samples("sglang:realtime_tokens_total").take(8 * MAX_RANKS) {
+        let key = (sample.parsed("dp_rank").unwrap_or(0), sample.label("mode").unwrap_or_default());
+        counts.insert(key, sample.quantity());
+    }
+    for ((number, mode), &tokens) in &counts {
+        let Some(rank) = reading.rank(*number) else { continue };
+        add(&mut rank.pulse, tokens);
+        if mode.starts_with("prefill") {
+            add(&mut rank.prompt_tokens, tokens);
+            add(&mut rank.hit_tokens, if mode == "prefill_cache" { tokens } else { 0.0 });
+        }
+    }
+    if counts.is_empty()
+        && reading.ranks.len() == 1
+        && let Some(only) = reading.ranks.get_mut(&0)
+    {
+        only.prompt_tokens = metrics.sum("sglang:prompt_tokens_total");
+        // This series appears with the first hit.
+        only.hit_tokens =
+            metrics.sum("sglang:cached_tokens_total").or(only.prompt_tokens.map(|_| 0.0));
+    }
 }
 
 /// The gauge `cache_hit_rate` covers only the last prefill, so it is not read.

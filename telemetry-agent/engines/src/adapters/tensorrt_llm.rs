@@ -221,6 +221,8 @@ pub(crate) fn parse_iterations(reply: &Reply) -> Result<Reading, ScrapeError> {
             cache.used_num_blocks.zip(cache.max_num_blocks).map(|(used, max)| used / max);
         rank.kv_capacity =
             cache.max_num_blocks.zip(cache.tokens_per_block).map(|(n, size)| n * size);
+        rank.pulse = entry.iter;
+        set_totals(&mut rank, cache.reused_blocks, cache.missed_blocks, cache.tokens_per_block);
         reading.ranks.insert(number, rank);
         reading.block_tokens = cache.tokens_per_block.or(reading.block_tokens);
         if let Some(limit) = entry.max_num_active_requests {
@@ -241,6 +243,14 @@ fn load(queued: Option<f64>, taken_in: Option<f64>, scheduled: Option<f64>) -> R
     let unscheduled = taken_in.zip(scheduled).map_or(0.0, |(all, running)| excess(all, running));
     let queue = queued.map(|queued| if queued < 0.0 { f64::NAN } else { queued + unscheduled });
     Rank { queue, active: scheduled.or(taken_in), ..Rank::default() }
+}
+
+/// The engine counts its hits and misses in blocks.
+fn set_totals(rank: &mut Rank, reused: Option<f64>, missed: Option<f64>, block: Option<f64>) {
+    if let (Some(reused), Some(missed), Some(block)) = (reused, missed, block) {
+        rank.hit_tokens = Some(reused * block);
+        rank.prompt_tokens = Some((reused + missed) * block);
+    }
 }
 
 /// Reads the Prometheus source.
@@ -267,12 +277,16 @@ pub(crate) fn parse(metrics: &Metrics) -> Reading {
     let (used, max) =
         (by_rank("trtllm_kv_cache_used_blocks"), by_rank("trtllm_kv_cache_max_blocks"));
     let usage = by_rank("trtllm_kv_cache_utilization");
+    let reused = by_rank("trtllm_kv_cache_reused_blocks_total");
+    let missed = by_rank("trtllm_kv_cache_missed_blocks_total");
     for number in scheduled.keys().chain(usage.keys()).chain(max.keys()) {
         let rank = reading.ranks.entry(*number).or_default();
         let ratio = used.get(number).zip(max.get(number)).map(|(used, max)| used / max);
         rank.active = scheduled.get(number).copied().or(rank.active);
         rank.kv_usage = usage.get(number).copied().or(ratio);
         rank.kv_capacity = max.get(number).zip(reading.block_tokens).map(|(n, size)| n * size);
+        let (reused, missed) = (reused.get(number).copied(), missed.get(number).copied());
+        set_totals(rank, reused, missed, reading.block_tokens);
     }
     reading.max_active = total("trtllm_max_num_active_requests");
     reading.hit_rate = by_rank("trtllm_kv_cache_hit_rate").into_values().next();

@@ -25,6 +25,7 @@ const HTTP_PORT: u16 = 8000;
 const METRICS_PORT: u16 = 8002;
 const REQUESTS: &str = "nv_trt_llm_request_metrics";
 const BLOCKS: &str = "nv_trt_llm_kv_cache_block_metrics";
+const GENERAL: &str = "nv_trt_llm_general_metrics";
 const PENDING: &str = "nv_inference_pending_request_count";
 const DURATION: &str = "nv_inference_request_duration_us";
 const SUCCESSES: &str = "nv_inference_request_success";
@@ -111,6 +112,10 @@ fn sum_for(metrics: &Metrics, name: &str, keep: impl Fn(&Sample) -> bool) -> Opt
     metrics.samples(name).filter(keep).map(|sample| sample.quantity()).reduce(|a, b| a + b)
 }
 
+fn is_iteration_count(sample: &Sample) -> bool {
+    sample.has("general_type", "iteration_counter")
+}
+
 pub(crate) fn parse(metrics: &Metrics) -> Reading {
     let mut reading = Reading { ranks_are_models: true, ..Reading::answered(1.0) };
     let engines = engines(metrics);
@@ -126,6 +131,8 @@ pub(crate) fn parse(metrics: &Metrics) -> Reading {
             active: scheduled.or(active),
             kv_usage: blocks("used").zip(blocks("max")).map(|(u, m)| u / m).or(blocks("fraction")),
             kv_capacity: blocks("max").zip(blocks("tokens_per")).map(|(n, size)| n * size),
+            pulse: sum_for(metrics, GENERAL, |s| is_own(s) && is_iteration_count(s)),
+            ..Rank::default()
         };
         reading.ranks.insert(number, rank);
         reading.block_tokens = reading.block_tokens.or(blocks("tokens_per"));
@@ -184,8 +191,7 @@ fn read_latency(metrics: &Metrics, engine_model: Option<&str>, reading: &mut Rea
     reading.counters.e2e = Histogram::from_totals(total(DURATION).map(|us| us / 1e6), requests);
     reading.counters.ttft =
         Histogram::read(metrics, "nv_inference_first_response_histogram_ms", 1e-3, is_own);
-    let is_iteration = |s: &Sample| is_own(s) && s.has("general_type", "iteration_counter");
-    reading.counters.progress = sum_for(metrics, "nv_trt_llm_general_metrics", is_iteration);
+    reading.counters.progress = sum_for(metrics, GENERAL, |s| is_own(s) && is_iteration_count(s));
     if reading.counters.ttft.is_none() {
         reading.hint("no TTFT: start Triton with --metrics-config histogram_latencies=true");
     }

@@ -8,6 +8,8 @@ use crate::http::Http;
 use crate::prometheus::{Metrics, Sample};
 use crate::reading::{Counters, MAX_NAMES, Rank, Reading, add, distinct};
 
+const HITS_BY_SOURCE: &str = "vllm:prompt_tokens_cached_by_source_total";
+
 pub(super) async fn read(http: &Http) -> Result<Reading, Unread> {
     let reply = http.metrics().await?;
     Ok(match own_metrics(reply.as_ref(), EngineKind::Vllm)? {
@@ -34,6 +36,28 @@ pub(crate) fn parse(metrics: &Metrics) -> Reading {
     by_rank("vllm:gpu_cache_usage_perc", |rank, s| rank.kv_usage = Some(s.quantity()));
     by_rank("vllm:kv_cache_usage_perc", |rank, s| rank.kv_usage = Some(s.quantity()));
     by_rank("vllm:cache_config_info", |rank, s| rank.kv_capacity = capacity(s));
+    by_rank("vllm:kv_offload_config_info", |rank, s| {
+        rank.host_capacity = s.parsed("cpu_kv_cache_size_tokens").or(rank.host_capacity);
+    });
+    // The counters stand still during a chunked prefill, but each chunk takes more blocks.
+    by_rank("vllm:generation_tokens_total", |rank, s| {
+        rank.pulse = Some(s.quantity() + rank.kv_usage.unwrap_or(f64::NAN));
+    });
+    by_rank("vllm:prompt_tokens_total", |rank, s| {
+        rank.pulse = rank.pulse.map(|pulse| pulse + s.quantity());
+    });
+    by_rank("vllm:prefix_cache_queries_total", |rank, s| {
+        add(&mut rank.prompt_tokens, s.quantity());
+    });
+    for hits in ["vllm:prefix_cache_hits_total", "vllm:external_prefix_cache_hits_total"] {
+        by_rank(hits, |rank, s| add(&mut rank.hit_tokens, s.quantity()));
+    }
+    // What a prefiller or a peer sent counts as an external hit, but was never in this cache.
+    by_rank(HITS_BY_SOURCE, |rank, s| {
+        if s.has("source", "p2p") {
+            rank.hit_tokens = rank.hit_tokens.map(|hits| hits - s.quantity());
+        }
+    });
 
     if let Some(config) = metrics.samples("vllm:cache_config_info").next() {
         reading.block_tokens = config.parsed("block_size");
@@ -83,8 +107,7 @@ fn counters(metrics: &Metrics) -> Counters {
 }
 
 fn tiers(metrics: &Metrics, counters: &Counters) -> Option<Vec<String>> {
-    let by_source = "vllm:prompt_tokens_cached_by_source_total";
-    cache_tiers(metrics, by_source, &["source", "cache_source"]).or_else(|| {
+    cache_tiers(metrics, HITS_BY_SOURCE, &["source", "cache_source"]).or_else(|| {
         let local = counters.cache?.0;
         let external = metrics.sum("vllm:external_prefix_cache_hits_total").unwrap_or(0.0);
         let used = [("gpu", local), ("external", external)].into_iter().filter(|t| t.1 > 0.0);

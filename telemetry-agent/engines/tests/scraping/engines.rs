@@ -9,20 +9,7 @@ use warmroute_engines::{Fault, Scraper};
 use warmroute_sim::replica::{Kind, Replica, Reported, Spec, Tls, spawn};
 
 use crate::scripted::Scripted;
-use crate::{TIMEOUT, report_where, scraper, scraper_with};
-
-async fn generate(scraper: &Scraper, replica: &Replica, model: &str) {
-    let (path, body) = match replica.spec().kind {
-        Kind::Triton | Kind::TritonLlmapi => {
-            (format!("/v2/models/{model}/generate"), json!({"text_input": "hi", "max_tokens": 2}))
-        }
-        _ => {
-            ("/v1/completions".to_owned(), json!({"model": model, "prompt": "hi", "max_tokens": 2}))
-        }
-    };
-    let request = scraper.client().unwrap().post(format!("{}{path}", scraper.base_url()));
-    request.json(&body).send().await.unwrap().error_for_status().unwrap().bytes().await.unwrap();
-}
+use crate::{TIMEOUT, generate, report_where, scraper, scraper_with};
 
 #[tokio::test]
 async fn every_engine_is_detected_and_gives_the_load_that_it_has() {
@@ -43,7 +30,7 @@ async fn every_engine_is_detected_and_gives_the_load_that_it_has() {
         let replica = spawn(Spec::quick(kind)).unwrap();
         replica.report(Reported { waiting: Some(7), running: Some(3), kv_usage: None });
         let mut scraper = scraper(&replica);
-        generate(&scraper, &replica, "simulated").await;
+        generate(&replica, "hi", 2).await;
         let load = if has_load { (Some(7), Some(3)) } else { (None, None) };
         println!("{kind:?}");
         let report = report_where(&mut scraper, |report| {
@@ -124,7 +111,7 @@ async fn a_restart_between_two_scrapes_is_reported_once() {
     for kind in [Kind::Vllm, Kind::Sglang, Kind::TrtllmPrometheus, Kind::Triton, Kind::LlamaCpp] {
         let replica = spawn(Spec::quick(kind)).unwrap();
         let mut scraper = scraper(&replica);
-        generate(&scraper, &replica, "simulated").await;
+        generate(&replica, "hi", 2).await;
         println!("{kind:?}");
         report_where(&mut scraper, |r| r.observation.e2e.or(r.observation.tpot).is_some()).await;
         replica.restart().unwrap();
@@ -175,7 +162,7 @@ async fn a_front_end_has_the_load_of_its_workers() {
         worker
     });
     for worker in &workers {
-        generate(&scraper(worker), worker, "simulated").await;
+        generate(worker, "hi", 2).await;
     }
     let mut scraper =
         scraper_with(front.address, |b| b.workers = workers.iter().map(Replica::url).collect());

@@ -3,14 +3,16 @@
 mod engines;
 mod faults;
 mod minimal;
+mod progress;
 mod scripted;
 
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use serde_json::json;
 use warmroute_config::{Backend, Source};
 use warmroute_engines::{Report, ScrapeError, Scraper};
-use warmroute_sim::replica::Replica;
+use warmroute_sim::replica::{Kind, Replica};
 
 const TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -46,4 +48,16 @@ async fn scrape_until(
 
 async fn report_where(scraper: &mut Scraper, wanted: impl Fn(&Report) -> bool) -> Report {
     scrape_until(scraper, |outcome| outcome.as_ref().is_ok_and(&wanted)).await.unwrap()
+}
+
+/// Ends when the whole reply has come. Nothing is sent before it is awaited.
+fn generate(replica: &Replica, prompt: &str, tokens: u32) -> impl Future<Output = ()> + use<> {
+    let (path, body) = match replica.spec().kind {
+        Kind::Triton | Kind::TritonLlmapi => {
+            ("/v2/models/simulated/generate", json!({"text_input": prompt, "max_tokens": tokens}))
+        }
+        _ => ("/v1/completions", json!({"prompt": prompt, "max_tokens": tokens})),
+    };
+    let request = scraper(replica).client().unwrap().post(replica.url() + path).json(&body);
+    async { drop(request.send().await.unwrap().error_for_status().unwrap().bytes().await.unwrap()) }
 }
