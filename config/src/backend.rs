@@ -81,6 +81,7 @@ impl Loader<'_> {
             metrics_port: written.metrics_port.as_ref().map(At::positive).transpose()?,
             apis: written.apis.as_ref().map(At::not_empty).transpose()?.map(<[_]>::to_vec),
             context_length: written.context_length.as_ref().map(At::positive).transpose()?,
+            cache_tokens: written.cache_tokens.as_ref().map(At::positive).transpose()?,
             workers: written.workers.iter().flatten().map(worker).collect::<Result<_, _>>()?,
             kv_events: events.transpose()?,
             dcgm: written.dcgm.as_ref().map(dcgm).transpose()?,

@@ -129,7 +129,7 @@ impl<'a> Decoder<'a> {
                 let place = Place { line: entry.line, ..self.place.clone() };
                 let warning = self.unknown.judge(entry, self.node, known, &place)?;
                 self.warnings.borrow_mut().extend(warning);
-            } else if keys::is_given(entry) {
+            } else if keys::is_given(entry, known) {
                 let child = self.child(&entry.node, self.place.key(key, entry.line));
                 fields.push((key, Self { unknown: self.unknown.below(key), ..child }));
             }
@@ -142,7 +142,7 @@ impl<'de> Deserializer<'de> for Decoder<'_> {
     type Error = Fault;
 
     forward_to_deserialize_any! {
-        i8 i16 i32 i64 u8 u64 f32 char str string bytes byte_buf unit unit_struct newtype_struct
+        i8 i16 i64 u8 f32 char str string bytes byte_buf unit unit_struct newtype_struct
         tuple tuple_struct identifier
     }
 
@@ -186,6 +186,14 @@ impl<'de> Deserializer<'de> for Decoder<'_> {
 
     fn deserialize_u32<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
         visitor.visit_u32(self.whole(u32::MAX)?)
+    }
+
+    fn deserialize_u64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        visitor.visit_u64(self.whole(u64::MAX)?)
+    }
+
+    fn deserialize_i32<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        visitor.visit_i32(self.whole(i32::MAX)?)
     }
 
     fn deserialize_f64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {

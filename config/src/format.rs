@@ -75,6 +75,10 @@ pub(crate) struct Model {
     pub(crate) backend_refs: Option<Vec<At<Ref>>>,
     /// Other names that select it.
     pub(crate) aliases: Option<Vec<Text>>,
+    /// The name that its engines know, which replaces the model's name in each request.
+    pub(crate) served_name: Option<Text>,
+    /// How long requests wait for a first ready replica. Default: they are refused at once.
+    pub(crate) cold_start_wait: Option<At<Period>>,
     /// LoRA adapter names that route to it.
     pub(crate) adapters: Option<Vec<Text>>,
     /// Take every model name that no other model has. Default: false.
@@ -128,6 +132,8 @@ pub(crate) struct Ref {
     pub(crate) apis: Option<At<Vec<Api>>>,
     /// The longest prompt that it takes, in tokens. Default: detected.
     pub(crate) context_length: Option<At<u32>>,
+    /// How many tokens a replica's cache holds over all tiers. Default: reported, then learned.
+    pub(crate) cache_tokens: Option<At<u64>>,
     /// The workers behind a disaggregated front end.
     pub(crate) workers: Option<Vec<Text>>,
     /// Its KV-cache events: `tcp://*:5557` for ZeroMQ, or `http` for TensorRT-LLM.
@@ -259,10 +265,63 @@ pub(crate) struct Warmroute {
     pub(crate) resolve_period: Option<At<Period>>,
     /// Replicas that get no new requests, each a ref's name or a `host:port`.
     pub(crate) cordon: Option<Vec<Text>>,
+    /// Try another replica when a request fails before its first token. Default: true.
+    pub(crate) retry: Option<bool>,
+    /// How long one replica may take over a streamed reply's first token. Default: no limit.
+    pub(crate) first_token_timeout: Option<At<Period>>,
+    /// How requests wait at the gateway while replicas are busy.
+    pub(crate) queue: Option<Queue>,
+    /// Ranks in the queue, by name. `interactive`, `default` and `batch` always exist.
+    pub(crate) classes: Option<BTreeMap<String, At<Class>>>,
+    /// Those who share the fleet, by name.
+    pub(crate) tenants: Option<BTreeMap<String, At<Tenant>>>,
+    /// Let a request's headers name its tenant and raise its class. Default: false.
+    pub(crate) trust_tenant_headers: Option<bool>,
     /// The traffic listener.
     pub(crate) gateway: Option<Gateway>,
     /// How the agent's listeners are protected.
     pub(crate) agent: Option<Agent>,
+}
+
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Queue {
+    /// Hold requests while the replicas that suit them have enough to do. Default: true.
+    pub(crate) enabled: Option<bool>,
+    /// The longest wait, after which a request is sent on. Default: 60s.
+    pub(crate) max_wait: Option<At<Period>>,
+    /// Wait for a place under `max_requests_per_replica` rather than refuse. Default: false.
+    pub(crate) wait_at_limit: Option<bool>,
+}
+
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Class {
+    /// The higher goes first. Default: 10 for `interactive`, -10 for `batch`, else 0.
+    pub(crate) priority: Option<i32>,
+    /// The longest wait. Default: the queue's.
+    pub(crate) max_wait: Option<At<Period>>,
+    /// Refuse a request that has waited that long, rather than send it on. Default: false.
+    pub(crate) shed: Option<bool>,
+}
+
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Tenant {
+    /// The keys that name this tenant. The gateway accepts them.
+    pub(crate) api_keys: Option<At<Vec<Text>>>,
+    /// An environment variable that holds keys, with commas between them.
+    pub(crate) api_keys_env: Option<Text>,
+    /// A file that holds keys, one a line.
+    pub(crate) api_keys_file: Option<Text>,
+    /// Its share of a busy fleet, relative to other tenants'. Default: 1.
+    pub(crate) weight: Option<At<f64>>,
+    /// The class of its requests, and the highest that they may ask for. Default: `default`.
+    pub(crate) class: Option<Text>,
+    /// The models that it may use. Default: all.
+    pub(crate) models: Option<At<Vec<Text>>>,
+    /// The most requests that it may have waiting or in flight. Default: no limit.
+    pub(crate) max_requests: Option<At<u32>>,
 }
 
 #[derive(Debug, Default, Deserialize, JsonSchema)]
@@ -287,6 +346,12 @@ pub(crate) struct Weights {
 pub(crate) struct Gateway {
     /// The paths to forward, where `*` stands for one segment. Default: the inference paths.
     pub(crate) paths: Option<At<Vec<Text>>>,
+    /// More paths to forward, beside those of `paths`.
+    pub(crate) extra_paths: Option<Vec<Text>>,
+    /// The origins that browsers may call from, or `*` for any. Default: none.
+    pub(crate) cors_origins: Option<Vec<Text>>,
+    /// End a request whose replica has sent nothing for this long. Default: no limit.
+    pub(crate) idle_timeout: Option<At<Period>>,
     /// Serve TLS.
     pub(crate) tls: Option<ServerTls>,
     /// Require one of these keys from clients.
@@ -301,6 +366,8 @@ pub(crate) struct Gateway {
     pub(crate) semantic_router: Option<Text>,
     /// The file that Envoy writes an access log to.
     pub(crate) access_log: Option<Text>,
+    /// The `[http[s]://]host[:port]` of a collector that takes traces by OTLP over gRPC.
+    pub(crate) otlp_endpoint: Option<Text>,
 }
 
 #[derive(Debug, Default, Deserialize, JsonSchema)]

@@ -1,7 +1,7 @@
 //! What an unknown key or an empty value means, which depends on where it is.
 
 use crate::error::{Error, Place};
-use crate::format::Warmroute;
+use crate::format::{Tenant, Warmroute};
 use crate::suggest::{choices, closest, quote_key};
 use crate::value::keys_of;
 use crate::yaml::{Entry, Node, Value};
@@ -24,28 +24,44 @@ const NEVER_BLANK: [&str; 5] = ["backend_refs", "discovery", "endpoint", "import
 
 /// Leaving one of these out removes a guard, so neither is `null`, which a template writes for a
 /// value that it lacks.
-const GUARDS: [&str; 9] = [
+const GUARDS: [&str; 10] = [
     "api_keys",
     "api_keys_env",
     "api_keys_file",
     "client_ca_file",
     "client_tls",
+    "tenants",
     "tls",
     "token",
     "token_env",
     "token_file",
 ];
 
+/// Keys that 0.1.0 lacked. It ignored them and their look-alikes outside `warmroute:`, so there they
+/// are never a reason to refuse a file.
+const ADDED_SINCE_0_1: [&str; 9] = [
+    "cache_tokens",
+    "classes",
+    "cold_start_wait",
+    "first_token_timeout",
+    "queue",
+    "retry",
+    "served_name",
+    "tenants",
+    "trust_tenant_headers",
+];
+
 pub(crate) fn ours(known: &[&'static str]) -> impl Iterator<Item = &'static str> {
     known.iter().copied().filter(|key| !FOREIGN.contains(key))
 }
 
-/// Whether an entry is read, or counts as left out.
-pub(crate) fn is_given(entry: &Entry) -> bool {
+/// Whether an entry of a mapping with the keys `known` is read, or counts as left out.
+pub(crate) fn is_given(entry: &Entry, known: &[&str]) -> bool {
     let key = entry.key.as_str();
+    let is_guard = || GUARDS.contains(&key) || (key == "models" && known == keys_of::<Tenant>());
     match entry.node.value {
-        Value::Null => GUARDS.contains(&key),
-        Value::Blank => GUARDS.contains(&key) || NEVER_BLANK.contains(&key),
+        Value::Null => is_guard(),
+        Value::Blank => is_guard() || NEVER_BLANK.contains(&key),
         _ => true,
     }
 }
@@ -90,15 +106,19 @@ impl Unknown {
         let key = entry.key.as_str();
         let unknown = format!("unknown key {}", quote_key(key));
         let accepted: Vec<_> = ours(known).collect();
+        let is_strict = |key: &&str| self == Self::Refuse || !ADDED_SINCE_0_1.contains(key);
         let absent = accepted.iter().copied().filter(|known| map.get(known).is_none());
-        let typo = closest(key, absent).is_some();
+        let typo = closest(key, absent.filter(is_strict)).is_some();
         if self != Self::Refuse && !typo && keys_of::<Warmroute>().contains(&key) {
             let section = if key == "models" { "providers" } else { "warmroute" };
-            return Err(
-                place.error(format!("{unknown}; it belongs under a top-level `{section}:`"))
-            );
+            let advice = format!("it belongs under a top-level `{section}:`");
+            if is_strict(&key) {
+                return Err(place.error(format!("{unknown}; {advice}")));
+            }
+            return Ok(Some(place.note(format!("{unknown} is ignored; {advice}"))));
         }
-        let runs_on = key.split_once([':', '=', ' ']).is_some_and(|(key, _)| known.contains(&key));
+        let start = key.split_once([':', '=', ' ']).map(|(start, _)| start);
+        let runs_on = start.filter(is_strict).is_some_and(|start| known.contains(&start));
         if runs_on {
             Err(place.error(format!("{unknown}; write `key: value`, with a space after the colon")))
         } else if self == Self::Refuse || typo {

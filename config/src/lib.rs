@@ -2,9 +2,10 @@
 //!
 //! Text becomes a tree that remembers its lines (`yaml`). The config is found inside it
 //! (`document`) and read (`decode`) into the types of the file format (`format`), which are then
-//! checked and defaulted (`models`, `backend`, `settings`) into a [`Config`].
+//! checked and defaulted (`models`, `backend`, `settings`, `admission`) into a [`Config`].
 
 mod address;
+mod admission;
 mod backend;
 mod credentials;
 mod decode;
@@ -16,6 +17,7 @@ mod expand;
 mod format;
 mod hosted;
 mod keys;
+mod listeners;
 mod load;
 mod models;
 mod overlay;

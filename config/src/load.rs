@@ -8,6 +8,7 @@ use crate::environment::{Environment, Process};
 use crate::error::{Error, Place};
 use crate::format::{File, ModelCard};
 use crate::hosted::Dialect;
+use crate::listeners::ListenerKey;
 use crate::models::{Written, add_backend};
 use crate::resolved::{Backend, ClientTls, Config, Model};
 use crate::suggest::quote;
@@ -57,11 +58,18 @@ pub(crate) struct Loader<'a> {
     pub(crate) warnings: Vec<String>,
     /// What is wrong with the first ref that was skipped as broken.
     pub(crate) first_broken: Option<Error>,
+    pub(crate) listener_keys: Vec<ListenerKey>,
 }
 
 impl<'a> Loader<'a> {
     pub(crate) fn new(environment: &'a dyn Environment) -> Self {
-        Self { environment, sources: Vec::new(), warnings: Vec::new(), first_broken: None }
+        Self {
+            environment,
+            sources: Vec::new(),
+            warnings: Vec::new(),
+            first_broken: None,
+            listener_keys: Vec::new(),
+        }
     }
 
     pub(crate) fn load(mut self, path: &Path, needs: Needs) -> Result<Config, Error> {
@@ -111,6 +119,7 @@ impl<'a> Loader<'a> {
         let (node, place) = document::find(text, path)?;
         let (file, warnings) = decode(&node, place.clone(), self.environment)?;
         self.warnings.extend(warnings);
+        self.find_listener_keys(&node, &place);
         Ok((file, place))
     }
 }

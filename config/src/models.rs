@@ -12,7 +12,7 @@ use crate::load::Loader;
 use crate::overlay::{ref_name, ref_names};
 use crate::resolved::{Backend, Model, Skipped, Source};
 use crate::suggest::quote;
-use crate::value::{ShortOr, Text};
+use crate::value::{MILLISECOND, ShortOr, Text, period};
 
 /// A model as written, and the dialect of its file.
 pub(crate) type Written = (format::Model, Dialect);
@@ -71,6 +71,8 @@ impl Loader<'_> {
     fn model(&self, written: &format::Model) -> Result<Model, Error> {
         Ok(Model {
             name: written.name.value.clone(),
+            served_name: written.served_name.as_ref().map(Text::owned).transpose()?,
+            cold_start_wait: period(&written.cold_start_wait, MILLISECOND)?,
             catch_all: written.catch_all.as_ref().is_some_and(|flag| flag.value),
             prefill_sidecar: written.prefill_sidecar.unwrap_or_default(),
             tokenizer: written.tokenizer.as_ref().map(|name| self.tokenizer(name)).transpose()?,

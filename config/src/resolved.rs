@@ -58,6 +58,10 @@ pub struct Model {
     pub name: String,
     /// Other names for it, such as the one that a semantic router sends upstream.
     pub aliases: Vec<String>,
+    /// The name that its engines know, which replaces the model's name in each request.
+    pub served_name: Option<String>,
+    /// How long its requests wait for a first ready replica, if they are to wait.
+    pub cold_start_wait: Option<Duration>,
     /// LoRA adapter names that route to it.
     pub adapters: Vec<String>,
     /// Whether it takes any model name, as the pool made from `--backend` does.
@@ -105,6 +109,8 @@ pub struct Backend {
     pub apis: Option<Vec<Api>>,
     /// Its context length, in place of the detected one.
     pub context_length: Option<u32>,
+    /// How many tokens each replica's cache holds over all tiers, in place of the reported size.
+    pub cache_tokens: Option<u64>,
     /// The workers behind a disaggregated front end, as base URLs.
     pub workers: Vec<String>,
     /// Its KV-cache event stream.
@@ -130,6 +136,7 @@ impl Backend {
             metrics_port: None,
             apis: None,
             context_length: None,
+            cache_tokens: None,
             workers: Vec::new(),
             kv_events: None,
             dcgm: None,
@@ -316,16 +323,37 @@ pub struct Identity {
 pub struct Gateway {
     /// The paths to forward, where `*` stands for one segment; `None` for the inference paths.
     pub paths: Option<Vec<String>>,
+    /// More paths to forward.
+    pub extra_paths: Vec<String>,
+    /// The origins that browsers may call from, as they send them, or `*`.
+    pub cors_origins: Vec<String>,
+    /// How long a replica may send nothing before its request is ended.
+    pub idle_timeout: Option<Duration>,
     /// Serve TLS with this certificate.
     pub tls: Option<Identity>,
-    /// Require one of these keys, if there are any.
+    /// Require one of these keys, if there are any. The tenants' keys are among them.
     pub api_keys: Vec<Secret>,
+    /// Require a key even if `api_keys` is empty, since some were named and could not be read.
+    pub requires_key: bool,
     /// Pick from headers alone, for hosts that cannot pause a request on its headers.
     pub header_only: bool,
     /// The `host:port` of a semantic router's ext_proc server, to run before the filter.
     pub semantic_router: Option<String>,
     /// Where Envoy writes an access log.
     pub access_log: Option<PathBuf>,
+    /// Where Envoy sends traces.
+    pub collector: Option<Collector>,
+}
+
+/// A server that takes traces by OTLP over gRPC.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Collector {
+    /// Its address or name, without brackets.
+    pub host: String,
+    /// Its port.
+    pub port: u16,
+    /// Whether it speaks TLS.
+    pub tls: bool,
 }
 
 /// How the agent's listeners are protected.

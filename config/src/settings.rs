@@ -2,19 +2,20 @@
 
 use std::time::Duration;
 
+use url::Url;
 use warmroute_core::settings::{Settings, Weights};
 
 use crate::address::Address;
+use crate::admission::Admitted;
 use crate::credentials::{self, Sources};
 use crate::error::Error;
 use crate::format::{self, ServerTls, Warmroute};
 use crate::load::Loader;
-use crate::resolved::{AgentSecurity, Config, Gateway, Identity, Model};
+use crate::resolved::{AgentSecurity, Collector, Config, Gateway, Identity, Model};
 use crate::suggest::{choices, quote};
-use crate::value::{At, Period, Text};
+use crate::value::{At, MILLISECOND, Text, millis, period};
 
-const LONGEST_PERIOD: Duration = Duration::from_secs(24 * 60 * 60);
-const MILLISECOND: Duration = Duration::from_millis(1);
+const OTLP_GRPC_PORT: u16 = 4317;
 
 /// Keeps every cost finite.
 const LARGEST_COEFFICIENT: f64 = 1e12;
@@ -26,23 +27,32 @@ impl Loader<'_> {
         written: Warmroute,
     ) -> Result<Config, Error> {
         let default = Config::default();
-        let routing = routing(&written)?;
-        let scrape_period = period(&written.scrape_period, MILLISECOND, default.scrape_period)?;
+        let Admitted { queue, tenant_keys } = self.admission(&written, &models)?;
+        let routing = Settings { queue, ..routing(&written)? };
+        let scrape_period =
+            period(&written.scrape_period, MILLISECOND)?.unwrap_or(default.scrape_period);
         if let Some(at) = written.ttl.as_ref().or(written.scrape_period.as_ref())
             && Duration::from_millis(routing.ttl_ms) <= scrape_period
         {
             let message = "`ttl` is not longer than `scrape_period`, so telemetry will go stale";
             self.warnings.push(at.note(message));
         }
+        let mut gateway = self.gateway(&written.gateway.unwrap_or_default())?;
+        if gateway.api_keys.is_empty() {
+            self.adopt_listener_keys(&mut gateway);
+        }
+        gateway.api_keys.extend(tenant_keys);
         let cordon = written.cordon.iter().flatten().map(|entry| self.cordoned(entry, &models));
         Ok(Config {
             cordon: cordon.collect::<Result<_, _>>()?,
             models,
             routing,
             scrape_period,
-            scrape_timeout: period(&written.scrape_timeout, MILLISECOND, default.scrape_timeout)?,
-            resolve_period: period(&written.resolve_period, MILLISECOND, default.resolve_period)?,
-            gateway: self.gateway(&written.gateway.unwrap_or_default())?,
+            scrape_timeout: period(&written.scrape_timeout, MILLISECOND)?
+                .unwrap_or(default.scrape_timeout),
+            resolve_period: period(&written.resolve_period, MILLISECOND)?
+                .unwrap_or(default.resolve_period),
+            gateway,
             agent: self.agent(&written.agent.unwrap_or_default())?,
             sources: std::mem::take(&mut self.sources),
             warnings: std::mem::take(&mut self.warnings),
@@ -72,9 +82,7 @@ impl Loader<'_> {
     }
 
     fn gateway(&mut self, written: &format::Gateway) -> Result<Gateway, Error> {
-        let paths = |paths: &At<Vec<Text>>| {
-            paths.not_empty()?.iter().map(|path| path.parse(forwarded_path)).collect()
-        };
+        let paths = |paths: &At<Vec<Text>>| each(paths.not_empty()?, forwarded_path);
         let semantic_router = written.semantic_router.as_ref().map(|text| {
             let address = text.parse(Address::of_server)?;
             if address.port.is_none() || address.https == Some(true) {
@@ -85,7 +93,11 @@ impl Loader<'_> {
         let api_keys = written.api_keys.as_ref().map(At::not_empty).transpose()?;
         Ok(Gateway {
             paths: written.paths.as_ref().map(paths).transpose()?,
+            extra_paths: each(written.extra_paths.as_deref().unwrap_or_default(), forwarded_path)?,
+            cors_origins: each(written.cors_origins.as_deref().unwrap_or_default(), origin)?,
+            idle_timeout: period(&written.idle_timeout, MILLISECOND)?,
             tls: self.server_tls(written.tls.as_ref())?,
+            requires_key: false,
             api_keys: self.keys(Sources {
                 literal: api_keys.unwrap_or_default(),
                 variable: written.api_keys_env.as_ref(),
@@ -94,6 +106,7 @@ impl Loader<'_> {
             header_only: written.header_only.unwrap_or_default(),
             semantic_router: semantic_router.transpose()?,
             access_log: written.access_log.as_ref().map(credentials::path).transpose()?,
+            collector: written.otlp_endpoint.as_ref().map(|at| at.parse(collector)).transpose()?,
         })
     }
 
@@ -120,25 +133,23 @@ impl Loader<'_> {
 
 fn routing(written: &Warmroute) -> Result<Settings, Error> {
     let default = Settings::default();
-    let millis = |written, shortest, default| {
-        let period = period(written, shortest, Duration::from_millis(default))?;
-        Ok::<_, Error>(period.as_millis() as u64)
-    };
     let behind_router = written.gateway.as_ref().is_some_and(|it| it.semantic_router.is_some());
     let session_header = written.session_header.as_ref().map(|name| name.parse(header_name));
     let limit = written.max_requests_per_replica.as_ref().map(At::positive);
     Ok(Settings {
-        ttl_ms: millis(&written.ttl, MILLISECOND, default.ttl_ms)?,
+        ttl_ms: millis(&written.ttl, MILLISECOND)?.unwrap_or(default.ttl_ms),
         fail_open: written.fail_open.unwrap_or(default.fail_open),
         shadow: written.shadow.unwrap_or(default.shadow),
         response_headers: written.response_headers.unwrap_or(default.response_headers),
         trust_selected_model: written.trust_selected_model.unwrap_or(behind_router),
         session_header: session_header.transpose()?.unwrap_or(default.session_header),
         max_requests_per_replica: limit.transpose()?,
-        ramp_ms: millis(&written.ramp, Duration::ZERO, default.ramp_ms)?,
+        ramp_ms: millis(&written.ramp, Duration::ZERO)?.unwrap_or(default.ramp_ms),
         remote_prefill_min_tokens: (written.remote_prefill_min_tokens)
             .unwrap_or(default.remote_prefill_min_tokens),
         weights: written.weights.as_ref().map(weights).transpose()?.unwrap_or_default(),
+        retry: written.retry.unwrap_or(default.retry),
+        first_token_timeout_ms: millis(&written.first_token_timeout, MILLISECOND)?,
         ..default
     })
 }
@@ -160,18 +171,6 @@ fn weights(written: &format::Weights) -> Result<Weights, Error> {
     })
 }
 
-fn period(
-    written: &Option<At<Period>>,
-    shortest: Duration,
-    default: Duration,
-) -> Result<Duration, Error> {
-    match written {
-        Some(at) if (shortest..=LONGEST_PERIOD).contains(&at.value.0) => Ok(at.value.0),
-        Some(at) => Err(at.error(format!("expected from {}ms to 24h", shortest.as_millis()))),
-        None => Ok(default),
-    }
-}
-
 fn header_name(text: &str) -> Result<String, String> {
     if text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)) {
         return Ok(text.to_ascii_lowercase());
@@ -186,4 +185,32 @@ fn forwarded_path(text: &str) -> Result<String, String> {
     }
     let expected = "expected a path such as `/v1/rerank`, where `*` stands for one whole segment";
     Err(format!("{expected}, found {}", quote(text)))
+}
+
+/// An origin as a browser sends it: in lower case, with no default port and no path.
+fn origin(text: &str) -> Result<String, String> {
+    if text == "*" {
+        return Ok(text.to_owned());
+    }
+    let bare = Url::parse(text).ok().and_then(|url| {
+        let port = url.port().map_or(String::new(), |port| format!(":{port}"));
+        let origin = format!("{}://{}{port}", url.scheme(), url.host_str()?);
+        (url.as_str().trim_end_matches('/') == origin && !origin.contains('*')).then_some(origin)
+    });
+    bare.ok_or_else(|| {
+        "expected scheme://host[:port], such as `https://chat.example.com`, or `*` alone".into()
+    })
+}
+
+fn collector(text: &str) -> Result<Collector, String> {
+    let Address { https, host, port, path } = Address::parse(text)?;
+    if !matches!(path.as_str(), "" | "/") {
+        return Err("traces are sent over gRPC, which has no path; give `host:4317`".into());
+    }
+    let tls = https == Some(true);
+    Ok(Collector { host, port: port.unwrap_or(if tls { 443 } else { OTLP_GRPC_PORT }), tls })
+}
+
+fn each(texts: &[Text], parse: fn(&str) -> Result<String, String>) -> Result<Vec<String>, Error> {
+    texts.iter().map(|text| text.parse(parse)).collect()
 }

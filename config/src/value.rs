@@ -144,6 +144,29 @@ impl<'de> Deserialize<'de> for Period {
     }
 }
 
+pub(crate) const MILLISECOND: Duration = Duration::from_millis(1);
+const LONGEST_PERIOD: Duration = Duration::from_secs(24 * 60 * 60);
+
+/// The period, if one is written. It must be from `shortest` to a day.
+pub(crate) fn period(
+    written: &Option<At<Period>>,
+    shortest: Duration,
+) -> Result<Option<Duration>, Error> {
+    match written {
+        Some(at) if (shortest..=LONGEST_PERIOD).contains(&at.value.0) => Ok(Some(at.value.0)),
+        Some(at) => Err(at.error(format!("expected from {}ms to 24h", shortest.as_millis()))),
+        None => Ok(None),
+    }
+}
+
+/// The same, in milliseconds.
+pub(crate) fn millis(
+    written: &Option<At<Period>>,
+    shortest: Duration,
+) -> Result<Option<u64>, Error> {
+    Ok(period(written, shortest)?.map(|period| period.as_millis() as u64))
+}
+
 /// Text that is often written as a bare number, such as a port or a label's value.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(transparent)]

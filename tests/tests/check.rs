@@ -46,6 +46,20 @@ fn it_lists_replicas_and_skipped_refs_without_contacting_them() {
 }
 
 #[test]
+fn it_lists_tenants_and_counts_their_keys() {
+    let tenants = "{a: {api_keys_env: REPLICA_KEY, class: batch, weight: 2, models: m}}";
+    let config = with_refs("{endpoint: a:1}")
+        + &format!("      served_name: smol\nwarmroute: {{tenants: {tenants}}}");
+    let output = check(&config, &[]);
+    assert!(output.stderr.is_empty(), "{output:?}");
+    assert_eq!(
+        String::from_utf8(output.stdout).unwrap(),
+        "m\n  sent as   smol\n  backend   backend-1: a:1\n\
+         tenant a: 1 key, class batch, weight 2, only m\n"
+    );
+}
+
+#[test]
 fn what_is_watched_in_kubernetes_is_not_listed_as_an_address() {
     let output = check(&with_refs("{discovery: {service: vllm, namespace: llm}}"), &["--json"]);
     let model = &serde_json::from_slice::<Value>(&output.stdout).unwrap()["models"][0];

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 use warmroute_config::{Backend, Config, Model, Source};
+use warmroute_core::admission::Tenant;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -85,6 +86,9 @@ fn print(out: &mut impl Write, config: &Config) -> std::io::Result<()> {
                 writeln!(out, "  {label}  {}", names.join(", "))?;
             }
         }
+        if let Some(name) = &model.served_name {
+            writeln!(out, "  sent as   {name}")?;
+        }
         for backend in &model.backends {
             writeln!(out, "  backend   {}: {}", backend.name, describe(backend, &config.cordon))?;
         }
@@ -92,7 +96,22 @@ fn print(out: &mut impl Write, config: &Config) -> std::io::Result<()> {
             writeln!(out, "  skipped   {}: {}", skipped.name, skipped.why)?;
         }
     }
+    for tenant in &config.routing.queue.tenants {
+        writeln!(out, "tenant {}: {}", tenant.name, describe_tenant(tenant))?;
+    }
     Ok(())
+}
+
+fn describe_tenant(tenant: &Tenant) -> String {
+    let keys = tenant.key_digests.len();
+    let facts = [
+        Some(format!("{keys} key{}", if keys == 1 { "" } else { "s" })),
+        tenant.class.as_ref().map(|class| format!("class {class}")),
+        (tenant.weight != 1.0).then(|| format!("weight {}", tenant.weight)),
+        tenant.max_requests.map(|most| format!("at most {most} requests")),
+        (!tenant.models.is_empty()).then(|| format!("only {}", tenant.models.join(" and "))),
+    ];
+    facts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
 /// A backend's address, and what about it is not the default.

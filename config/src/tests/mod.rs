@@ -5,6 +5,7 @@ mod mistakes;
 mod router_files;
 mod settings;
 mod spellings;
+mod tenants;
 
 use std::collections::HashMap;
 use std::io;

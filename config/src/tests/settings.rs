@@ -15,6 +15,8 @@ providers:
   models:
     - name: m
       aliases: [alias]
+      served_name: smol
+      cold_start_wait: 2m
       adapters: sql
       catch_all: true
       prefill_sidecar: yes
@@ -28,6 +30,7 @@ providers:
           metrics_url: gpu:8002
           apis: [chat, generate]
           context_length: 32_768
+          cache_tokens: 5_000_000_000
           workers: [w1:8001, 'http://w2:8002/v1']
           kv_events: {endpoint: 'tcp://*:5557', replay_port: '5558', topic: kv}
           dcgm: {url: 'http://node:9400/m', labels: {gpu: [0, 1], Hostname: node}}
@@ -48,8 +51,14 @@ warmroute:
   scrape_timeout: 1.5s
   resolve_period: 1m
   cordon: [a, 'http://[0::1]:80/']
+  retry: false
+  first_token_timeout: 20s
   gateway:
     paths: [/v1/rerank, /v2/models/*/generate]
+    extra_paths: /custom
+    cors_origins: ['*', 'HTTPS://Chat.test:443/', 'http://[::1]:3000', 'app://local']
+    idle_timeout: 45s
+    otlp_endpoint: otel
     tls: {cert_file: c.pem, key_file: /k.pem}
     api_keys: [one]
     api_keys_env: KEYS
@@ -85,6 +94,7 @@ fn every_field_has_a_key() {
         metrics_port: None,
         apis: Some(vec![Api::Chat, Api::Generate]),
         context_length: Some(32_768),
+        cache_tokens: Some(5_000_000_000),
         workers: vec!["https://w1:8001".into(), "http://w2:8002".into()],
         kv_events: Some(KvEvents::Zmq {
             host: None,
@@ -104,6 +114,8 @@ fn every_field_has_a_key() {
         models: vec![Model {
             name: "m".into(),
             aliases: vec!["alias".into()],
+            served_name: Some("smol".into()),
+            cold_start_wait: Some(Duration::from_secs(120)),
             adapters: vec!["sql".into()],
             catch_all: true,
             prefill_sidecar: true,
@@ -129,6 +141,8 @@ fn every_field_has_a_key() {
                 kv_pressure: 5000.0,
                 adapter_load: 0.5,
             },
+            retry: false,
+            first_token_timeout_ms: Some(20_000),
             ..Settings::default()
         },
         scrape_period: Duration::from_millis(100),
@@ -139,6 +153,13 @@ fn every_field_has_a_key() {
             paths: Some(vec!["/v1/rerank".into(), "/v2/models/*/generate".into()]),
             tls: identity.clone(),
             api_keys: ["one", "two", "three", "four"].map(Secret::new).into(),
+            requires_key: false,
+            extra_paths: vec!["/custom".into()],
+            cors_origins: ["*", "https://chat.test", "http://[::1]:3000", "app://local"]
+                .map(String::from)
+                .into(),
+            idle_timeout: Some(Duration::from_secs(45)),
+            collector: Some(Collector { host: "otel".into(), port: 4317, tls: false }),
             header_only: true,
             semantic_router: Some("router:50051".into()),
             access_log: Some("/etc/w/access.log".into()),
@@ -201,6 +222,16 @@ fn events_at_a_refs_own_host_come_from_each_replica() {
 fn a_tokenizer_that_is_not_a_folder_is_a_hub_name() {
     let config = loaded(&with_settings("models: [{name: m, tokenizer: Qwen/Qwen3-8B}]"));
     assert_eq!(config.models[0].tokenizer.as_deref(), Some("Qwen/Qwen3-8B"));
+}
+
+#[test]
+fn an_overlay_sets_what_the_routers_file_cannot_hold() {
+    let over = "{name: m, served_name: s, cold_start_wait: 1s, \
+        backend_refs: [{name: backend-1, cache_tokens: 9}]}";
+    let model = loaded(&with_settings(&format!("models: [{over}]"))).models.remove(0);
+    assert_eq!(model.served_name.as_deref(), Some("s"));
+    assert_eq!(model.cold_start_wait, Some(Duration::from_secs(1)));
+    assert_eq!(model.backends[0].cache_tokens, Some(9));
 }
 
 #[test]

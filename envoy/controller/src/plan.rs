@@ -166,7 +166,7 @@ fn endpoint(address: SocketAddr, access: Option<&RefAccess>) -> envoy::Endpoint 
 
 fn base_spec(setup: &Setup, config: &Config, module: Module) -> anyhow::Result<Spec> {
     let gateway = &config.gateway;
-    let mut stripped = headers::STRIPPED.to_vec();
+    let mut stripped = Vec::from_iter(headers::stripped().chain([headers::KEY_DIGEST]));
     let mut semantic_router = None;
     if let Some(address) = &gateway.semantic_router {
         let HostPort { host, port } = address.parse().map_err(anyhow::Error::msg)?;

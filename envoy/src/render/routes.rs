@@ -135,11 +135,11 @@ fn forward(pool: &Pool, conditions: &[Value]) -> Value {
 fn api_keys(keys: &[String]) -> Value {
     // Envoy refuses a repeated key, and prints it.
     let keys: BTreeSet<_> = keys.iter().collect();
-    let credentials = keys.into_iter().map(|key| json!({ "key": key, "client": "client" }));
+    let credentials = keys.into_iter().map(|key| json!({ "key": key, "client": warmroute_core::admission::key_digest(key.as_bytes()) }));
     let fields = json!({
         "credentials": Vec::from_iter(credentials),
         "key_sources": [{ "header": "authorization" }, { "header": "x-api-key" }],
-        "forwarding": { "hide_credentials": true },
+        "forwarding": { "header": warmroute_core::headers::KEY_DIGEST, "hide_credentials": true },
     });
     typed("extensions.filters.http.api_key_auth.v3.ApiKeyAuthPerRoute", fields)
 }
