@@ -319,3 +319,14 @@ async fn an_adapter_on_demand_is_listed_once_it_has_been_asked_for() {
 
     assert!(get(&replica, "/v1/models").await.contains("tuned"));
 }
+
+#[tokio::test]
+async fn a_next_turn_finds_the_reply_cached_too() {
+    let replica = spawn(Spec::quick(Kind::Vllm)).unwrap();
+    let question = "a".repeat(4 * 32);
+    cached(&replica, &json!({"prompt": question, "max_tokens": 40})).await;
+
+    let next = json!({"prompt": question + &generated_text(40) + "And then?"});
+
+    assert_eq!(cached(&replica, &next).await, 64);
+}

@@ -11,16 +11,22 @@ use super::spec::Kind;
 pub(super) struct Error {
     status: StatusCode,
     pub(super) message: String,
+    too_long: bool,
 }
 
 impl Error {
     pub(super) fn new(code: u16, message: impl Into<String>) -> Self {
         let status = StatusCode::from_u16(code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
-        Self { status, message: message.into() }
+        Self { status, message: message.into(), too_long: false }
     }
 
     pub(super) fn injected(code: u16) -> Self {
         Self::new(code, "an injected fault")
+    }
+
+    pub(super) fn too_long(room: u64) -> Self {
+        let message = format!("This model's maximum context length is {room} tokens.");
+        Self { too_long: true, ..Self::new(400, message) }
     }
 
     pub(super) fn worker_died() -> Self {
@@ -36,7 +42,11 @@ impl Error {
             (Kind::TritonOpenai, _) => json!({"detail": self.message}),
             (Kind::LlamaCpp, _) => self.nested(kind),
             (_, Api::Messages) => self.anthropic(self.class()),
-            (Kind::Sglang | Kind::SglangOld, Api::Responses) => json!({"error": self.fields()}),
+            (Kind::Sglang | Kind::SglangOld, Api::Responses) => {
+                let mut fields = self.fields();
+                fields["type"] = json!("invalid_request_error");
+                json!({"error": fields})
+            }
             (Kind::Sglang | Kind::SglangOld | Kind::VllmV0, _) => self.flat(),
             (Kind::Trtllm | Kind::TrtllmPrometheus, _) => self.flat(),
             _ => self.nested(kind),
@@ -88,6 +98,7 @@ impl Error {
 
     fn llama_cpp(&self) -> Value {
         let class = match self.status.as_u16() {
+            _ if self.too_long => "exceed_context_size_error",
             400 => "invalid_request_error",
             401 => "authentication_error",
             404 => "not_found_error",

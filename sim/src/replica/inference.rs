@@ -25,6 +25,7 @@ use super::handle::{Received, body_hash};
 use super::prompt::{TOKEN_BYTES, render};
 use super::reply::{Reply, generated_text};
 use super::server::{Process, no_reply};
+use super::spec::Kind;
 use super::{BODY_HASH, HOLD, SERVED_BY, lock, unix_seconds};
 use crate::engine::{Job, chain_blocks};
 
@@ -105,7 +106,7 @@ pub(super) async fn answer(
     let faults = process.host.faults.borrow().clone();
     let (kind, api) = (process.spec().kind, to.api);
     let script = lock(&process.host.script).take();
-    let mut response = if let Some(error) = refusal(&faults, &body) {
+    let mut response = if let Some(error) = injected_error(&faults, &body) {
         error.response(kind, api)
     } else if faults.failure == Some(Failure::ResetBeforeHeaders) {
         no_reply()
@@ -114,7 +115,8 @@ pub(super) async fn answer(
     } else {
         match accept(&process, to, &head, &body, releases, faults.failure) {
             Ok(generation) => generation.respond().await,
-            Err(error) => error.response(kind, api),
+            Err(Refusal::Status(error)) => error.response(kind, api),
+            Err(Refusal::InStream(events)) => event_stream(events.into()),
         }
     };
     if let Ok(addr) = HeaderValue::try_from(process.host.port.addr().to_string()) {
@@ -130,6 +132,18 @@ fn detached(
     Some((name.clone(), HeaderValue::from_bytes(value.as_bytes()).ok()?))
 }
 
+enum Refusal {
+    Status(Error),
+    /// The events of a 200.
+    InStream(String),
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self::Status(error)
+    }
+}
+
 /// Submits the request to a rank, unless the engine would refuse it.
 fn accept(
     process: &Arc<Process>,
@@ -138,7 +152,7 @@ fn accept(
     body: &[u8],
     releases: watch::Receiver<()>,
     failure: Option<Failure>,
-) -> Result<Generation, Error> {
+) -> Result<Generation, Refusal> {
     let (spec, dialect) = (process.spec(), process.host.dialect);
     let request = serde_json::from_slice::<Value>(body).ok().filter(Value::is_object);
     let request = request.ok_or_else(|| Error::new(400, "the body is not a JSON object"))?;
@@ -148,22 +162,31 @@ fn accept(
         lock(&process.memory).loaded_on_demand.insert(model.to_owned());
     }
     let adapter = process.adapters().into_iter().find(|adapter| adapter == model);
-    if dialect.checks_model && model != spec.model && adapter.is_none() {
-        return Err(Error::new(404, format!("The model `{model}` does not exist.")));
+    let checks_model =
+        dialect.checks_model || (spec.kind, to.api) == (Kind::Sglang, Api::Responses);
+    if checks_model && model != spec.model && adapter.is_none() {
+        return Err(Error::new(404, format!("The model `{model}` does not exist.")).into());
     }
     if let Some(id) = request["previous_response_id"].as_str()
         && !lock(&process.memory).responses.iter().any(|stored| stored == id)
     {
-        return Err(Error::new(404, format!("Response with id '{id}' not found.")));
+        return Err(Error::new(404, format!("Response with id '{id}' not found.")).into());
     }
     let mut text = render(&request);
     let prompt_tokens = text.len().div_ceil(TOKEN_BYTES).max(1) as u64;
     let output_tokens = if to.api == Api::Embeddings { 1 } else { output_limit(&request) };
     let room = spec.kv_blocks() * u64::from(spec.costs.block_tokens);
     let room = room.min(spec.context_length.into());
+    let stream = to.in_path.as_ref().map_or(request["stream"] == true, |(_, stream)| *stream);
     if prompt_tokens.saturating_add(output_tokens) > room {
-        let why = format!("This model's maximum context length is {room} tokens.");
-        return Err(Error::new(400, why));
+        let error = Error::too_long(room);
+        // SGLang looks at the length only after it has sent any headers that go out early.
+        if stream && spec.kind == Kind::Sglang && (dialect.early_headers)(to.api) {
+            let reply = Reply::new(process, to.api, model, &request, &Job::default());
+            let events = reply.before_prefill() + &reply.failed(&error, 0).unwrap_or_default();
+            return Err(Refusal::InStream(events));
+        }
+        return Err(error.into());
     }
     let rank = choose_rank(process, head)?;
 
@@ -194,7 +217,7 @@ fn accept(
         process: process.clone(),
         ticket: process.ranks[rank].submit(job, source),
         reply,
-        stream: to.in_path.map_or(request["stream"] == true, |(_, stream)| stream),
+        stream,
         sent: 0,
         adapter,
         hold: head.headers.get(HOLD).and_then(|value| Hold::parse(value.as_bytes())),
@@ -205,7 +228,7 @@ fn accept(
 }
 
 /// The error that the faults in force give a request before it is looked at.
-fn refusal(faults: &Faults, body: &[u8]) -> Option<Error> {
+fn injected_error(faults: &Faults, body: &[u8]) -> Option<Error> {
     let holds = |marker: &str| String::from_utf8_lossy(body).contains(marker);
     let poisoned = faults.poison.as_deref().is_some_and(holds);
     let injected = faults.fail_with.or(poisoned.then_some(500)).map(Error::injected);

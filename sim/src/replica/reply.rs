@@ -123,16 +123,14 @@ impl Reply {
         let kind = self.kind;
         Some(match (kind, self.api) {
             (Kind::Vllm, Api::Responses) | (Kind::TritonOpenai, _) => return None,
-            (Kind::Sglang, Api::Messages) => [
-                &event(&match sent {
+            (Kind::Sglang, Api::Messages) => {
+                let before = match sent {
                     0 => json!({"type": "message_start", "message": self.message(None, 0)}),
                     _ => json!({"type": "content_block_stop", "index": 0}),
-                }),
-                &event(&error.in_messages(kind)),
-                &event(&json!({"type": "message_stop"})),
-            ]
-            .map(String::as_str)
-            .concat(),
+                };
+                let events = [before, error.in_messages(kind), json!({"type": "message_stop"})];
+                events.iter().map(event).collect()
+            }
             (_, Api::Messages) => format!("event: error\ndata: {}\n\n", error.in_messages(kind)),
             (Kind::LlamaCpp, _) | (_, Api::Generate) => event(&error.nested(kind)),
             (_, Api::Responses) => {
@@ -156,7 +154,12 @@ impl Reply {
         }
         let (before, after) = &self.token_event;
         for index in tokens.clone() {
-            let _ = write!(out, "{before}{}{after}", token_text(index));
+            let text = token_text(index);
+            if index + 1 == self.output_tokens && self.finishes_with_its_last_token() {
+                out.push_str(&event(&self.text_chunk(&text, Some("length"))));
+            } else {
+                let _ = write!(out, "{before}{text}{after}");
+            }
         }
         if tokens.end == self.output_tokens {
             out.extend(self.closing(cached).iter().map(event));
@@ -165,6 +168,14 @@ impl Reply {
             }
         }
         out
+    }
+
+    fn finishes_with_its_last_token(&self) -> bool {
+        matches!(
+            (self.kind, self.api),
+            (Kind::Vllm | Kind::VllmV0, Api::Chat | Api::Completions)
+                | (Kind::Sglang | Kind::SglangOld, Api::Completions)
+        )
     }
 
     fn announces_early(&self) -> bool {
@@ -204,8 +215,7 @@ impl Reply {
 
     fn delta(&self, text: &str) -> Value {
         match self.api {
-            Api::Chat => self.chunk(json!({"content": text}), None),
-            Api::Completions | Api::Embeddings => self.chunk(json!(text), None),
+            Api::Chat | Api::Completions | Api::Embeddings => self.text_chunk(text, None),
             Api::Responses => self.about_part("response.output_text.delta", "delta", json!(text)),
             Api::Messages => json!({"type": "content_block_delta", "index": 0,
                                     "delta": {"type": "text_delta", "text": text}}),
@@ -220,28 +230,38 @@ impl Reply {
             Api::Chat | Api::Completions | Api::Embeddings => {
                 let nothing = if self.api == Api::Chat { json!({}) } else { json!("") };
                 let mut last = self.chunk(nothing, Some("length"));
+                let mut usage = self.with_usage(last.clone(), cached);
+                if (self.kind, self.api) == (Kind::LlamaCpp, Api::Completions) {
+                    return vec![usage];
+                }
+                usage["choices"] = json!([]);
                 if !self.wants_usage {
                     self.add_timings(&mut last, cached);
-                    return vec![last];
                 }
-                let mut usage = self.with_usage(last.clone(), cached);
-                usage["choices"] = json!([]);
-                vec![last, usage]
+                let last = Some(last).filter(|_| !self.finishes_with_its_last_token());
+                last.into_iter().chain(self.wants_usage.then_some(usage)).collect()
             }
             Api::Responses => {
                 let text = generated_text(self.output_tokens);
+                let end = match self.kind {
+                    Kind::Sglang => "response.incomplete",
+                    _ => "response.completed",
+                };
                 vec![
                     self.about_part("response.output_text.done", "text", json!(text)),
                     self.about_part("response.content_part.done", "part", text_part(&text)),
                     json!({"type": "response.output_item.done", "output_index": 0,
                            "item": self.item(Some(&text))}),
-                    json!({"type": "response.completed", "response": self.whole(cached)}),
+                    json!({"type": end, "response": self.whole(cached)}),
                 ]
             }
             Api::Messages => vec![
                 json!({"type": "content_block_stop", "index": 0}),
                 json!({"type": "message_delta", "delta": {"stop_reason": "max_tokens"},
-                       "usage": {"output_tokens": self.output_tokens}}),
+                "usage": match self.kind {
+                    Kind::Vllm => self.message_usage(cached, self.output_tokens),
+                    _ => json!({"output_tokens": self.output_tokens}),
+                }}),
                 json!({"type": "message_stop"}),
             ],
             Api::Generate if self.wants_usage => {
@@ -262,6 +282,11 @@ impl Reply {
             _ => ("text_completion", "text"),
         };
         self.envelope(object, json!([{"index": 0, key: piece, "finish_reason": finish}]))
+    }
+
+    fn text_chunk(&self, text: &str, finish: Option<&str>) -> Value {
+        let piece = if self.api == Api::Chat { json!({"content": text}) } else { json!(text) };
+        self.chunk(piece, finish)
     }
 
     fn with_usage(&self, mut body: Value, cached: u32) -> Value {
@@ -303,7 +328,11 @@ impl Reply {
         let mut body = json!({"id": self.id, "object": "response", "created_at": self.created,
             "model": self.model, "status": "in_progress", "output": [], "usage": null});
         if let Some((text, cached)) = done {
-            body["status"] = json!("completed");
+            // Every simulated reply runs to its limit.
+            body["status"] = json!(match self.kind {
+                Kind::Vllm | Kind::Sglang => "incomplete",
+                _ => "completed",
+            });
             body["output"] = json!([self.item(Some(text))]);
             body["usage"] = json!({
                 "input_tokens": self.prompt_tokens,
@@ -328,13 +357,28 @@ impl Reply {
                "content_index": 0, key: value})
     }
 
-    /// An Anthropic message, whose input count leaves out the cached tokens.
-    fn message(&self, text: Option<&str>, cached: u32) -> Value {
-        let mut usage = json!({"input_tokens": self.prompt_tokens - cached,
-                               "output_tokens": text.map_or(0, |_| self.output_tokens)});
+    /// Anthropic's counts, whose input leaves out the tokens that were or have now been cached.
+    fn message_usage(&self, cached: u32, output: u32) -> Value {
+        let whole_blocks = self.prompt_tokens / self.block_tokens * self.block_tokens;
+        let written = (self.kind == Kind::Vllm).then(|| whole_blocks - cached);
+        let input = self.prompt_tokens - cached - written.unwrap_or(0);
+        let mut usage = json!({"input_tokens": input, "output_tokens": output});
+        if let Some(written) = written {
+            usage["cache_creation_input_tokens"] = json!(written);
+        }
         if cached > 0 || self.kind != Kind::Sglang {
             usage["cache_read_input_tokens"] = json!(cached);
         }
+        usage
+    }
+
+    /// An Anthropic message, finished if its text is given.
+    fn message(&self, text: Option<&str>, cached: u32) -> Value {
+        let usage = match (text, self.kind) {
+            (Some(_), _) => self.message_usage(cached, self.output_tokens),
+            (None, Kind::Vllm) => json!({"input_tokens": self.prompt_tokens, "output_tokens": 0}),
+            (None, _) => self.message_usage(cached, 0),
+        };
         let content = Vec::from_iter(text.map(|text| json!({"type": "text", "text": text})));
         json!({"id": self.id, "type": "message", "role": "assistant", "model": self.model,
                "content": content, "stop_reason": text.map(|_| "max_tokens"), "usage": usage})

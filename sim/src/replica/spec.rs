@@ -101,7 +101,7 @@ impl Default for Spec {
             model: "simulated".to_owned(),
             adapters: Vec::new(),
             adapters_on_demand: Vec::new(),
-            costs: Costs::default(),
+            costs: Costs { caches_replies: true, ..Costs::default() },
             speedup: 1.0,
             ranks: 1,
             role: Role::Aggregated,
