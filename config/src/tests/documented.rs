@@ -33,7 +33,7 @@ struct Reader(Memory);
 
 impl Environment for Reader {
     fn variable(&self, name: &str) -> Option<String> {
-        (name.contains("KEY") || name.contains("TOKEN")).then(|| "placeholder".into())
+        (name.contains("KEY") || name.contains("TOKEN")).then(|| format!("value-of-{name}"))
     }
 
     fn read(&self, path: &Path) -> io::Result<Vec<u8>> {
