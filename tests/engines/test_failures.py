@@ -1,7 +1,7 @@
 """Real vLLMs freeze, die, change their key and drain. Each test leaves the fleet to the next."""
 
 import contextlib
-import json
+import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -39,7 +39,16 @@ def long_stream(gateway, chat):
 
 
 def trouble(gateway, engine):
-    return json.dumps(gateway.status_of(engine)).lower()
+    """What `status` prints about the engine, with the likely fix."""
+    pattern = rf"{re.escape(engine.address)}.*(?:\n +Likely fix.*)?"
+    return "\n".join(re.findall(pattern, gateway.run("status"))).lower()
+
+
+def until_it_serves(gateway, engine):
+    def serves():
+        return engine in [turn.engine for turn in ask_new_chats(gateway, time.time(), 2)]
+
+    until("it serves again", serves)
 
 
 def test_a_chat_leaves_a_frozen_worker(gateway, fleet):
@@ -55,10 +64,7 @@ def test_a_chat_leaves_a_frozen_worker(gateway, fleet):
         assert turn and turn.engine is other, "three tries all waited on the frozen worker"
         until("status says so", lambda: "stalled" in trouble(gateway, victim))
 
-    until(
-        "it serves again",
-        lambda: victim in [t.engine for t in ask_new_chats(gateway, time.time(), 2)],
-    )
+    until_it_serves(gateway, victim)
     until("status is clear", lambda: "stalled" not in trouble(gateway, victim))
 
 
@@ -93,16 +99,13 @@ def test_a_replica_that_returns_with_a_key_is_left_out_until_the_key_is_given(ga
 
     def is_named():
         assert {turn.engine for turn in ask_new_chats(gateway, time.time(), 4)} == {other}
-        return "key" in trouble(gateway, victim).replace("kv_", "")
+        return "key" in trouble(gateway, victim)
 
     until("status names the fix", is_named)
     assert {turn.engine for turn in ask_new_chats(gateway, "locked out", 20)} == {other}
 
     gateway.write_config(keys={victim.address: KEY})
-    until(
-        "it serves again",
-        lambda: victim in [t.engine for t in ask_new_chats(gateway, time.time(), 2)],
-    )
+    until_it_serves(gateway, victim)
 
 
 def test_a_draining_engine_ends_its_reply_and_its_chats_move(gateway, fleet):
