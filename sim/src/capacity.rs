@@ -11,6 +11,8 @@ use crate::summary::{table, time_text};
 const SLOWDOWN: f64 = 3.0;
 const SLACK_SECONDS: f64 = 0.5;
 const ON_TIME_SHARE: f64 = 0.9;
+/// Replies must end at this share of the rate at which requests arrive, or faster.
+const KEEPING_UP: f64 = 0.9;
 /// The loads searched. Halving the gap's logarithm 8 times finds one to within 2%.
 const LEAST_LOAD: f64 = 0.02;
 const MOST_LOAD: f64 = 2.0;
@@ -33,7 +35,13 @@ pub struct Limit {
 
 /// For each setup, the highest load at which 90% of requests get their first token within 3 times
 /// their no-queue time plus 0.5 s. A request that is not served is late. Uses every core.
+///
+/// No turn waits for the previous reply here. If it did, a slow fleet would slow its own clients,
+/// and would seem to bear any load. For the same reason the fleet must keep up with the arrivals.
 pub fn limits(fleet: &VirtualFleet, setups: &[Setup]) -> Vec<Limit> {
+    let mut workload = fleet.workload().clone();
+    workload.requests.iter_mut().for_each(|request| request.after = None);
+    let fleet = &VirtualFleet::new(workload, *fleet.costs());
     let capacity = fleet.workload().capacity(fleet.costs());
     let is_on_time = |record: &&Record| {
         record.sample().is_some_and(|sample| {
@@ -43,12 +51,25 @@ pub fn limits(fleet: &VirtualFleet, setups: &[Setup]) -> Vec<Limit> {
     };
     let passes = |Report { records }: &Report| {
         records.iter().filter(is_on_time).count() as f64 >= ON_TIME_SHARE * records.len() as f64
+            && keeps_up(records)
     };
     parallel::map(setups, |setup| {
         let (load, report) = highest_load(fleet, setup, passes);
         let (rule, figures) = (setup.name(), report.figures());
         Limit { rule, load, requests_per_second: load * capacity, figures }
     })
+}
+
+/// An overloaded engine gives prompt first tokens for as long as its batch can grow, which may
+/// outlast a run. It shows sooner in how slowly the middle half of the replies end.
+fn keeps_up(records: &[Record]) -> bool {
+    let middle_span = |time: fn(&Record) -> f64| {
+        let mut times: Vec<_> = records.iter().map(time).collect();
+        times.sort_by(f64::total_cmp);
+        let quartile = |nth| times.get(times.len() * nth / 4).copied().unwrap_or_default();
+        quartile(3) - quartile(1)
+    };
+    KEEPING_UP * middle_span(|it| it.ended_seconds) <= middle_span(|it| it.sent_seconds)
 }
 
 /// The rate at which least request's mean time to first token is `slowdown` times the no-queue one.

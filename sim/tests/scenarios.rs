@@ -118,3 +118,11 @@ fn the_highest_load_is_on_time_and_higher_for_a_rule_that_uses_the_caches() {
     let again = fleet.play(&plain(Rule::Lmetric), found[1].requests_per_second);
     assert_eq!(again.figures(), found[1].figures);
 }
+
+#[test]
+fn chats_that_wait_for_their_replies_do_not_hide_an_overload() {
+    let fleet = VirtualFleet::new(Pattern::Agents.generate(200, 1, 1), Costs::default());
+    let found = limits(&fleet, &[plain(Rule::RoundRobin)]).remove(0);
+    let delivered = found.figures.throughput() / found.requests_per_second;
+    assert!(found.load < 1.5 && delivered > 0.7, "{found:#?}");
+}
