@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
+use warmroute_core::headers::{CLASS, QUEUE_MS, TENANT};
 use warmroute_core::scan::classify;
 use warmroute_core::usage::UsageReader;
 
@@ -16,10 +17,6 @@ use crate::workload::{Form, Request, Workload};
 
 /// How long a reply may stay silent, in simulated seconds, before it counts as failed.
 const PATIENCE_SECONDS: f64 = 600.0;
-
-const CLASS: &str = "x-warmroute-class";
-const TENANT: &str = "x-warmroute-tenant";
-const QUEUE_MS: &str = "x-warmroute-queue-ms";
 
 /// Starts the cold, simulated vLLM replicas that `workload` is meant for.
 pub fn spawn_fleet(workload: &Workload, spec: &Spec) -> std::io::Result<Vec<Replica>> {
@@ -165,8 +162,10 @@ impl Run {
         let mut reader = UsageReader::new(classify(path).0);
         let mut ttft_seconds = None;
         while let Some(chunk) = response.chunk().await? {
-            ttft_seconds.get_or_insert_with(elapsed);
             reader.feed(&chunk);
+            if reader.has_output() {
+                ttft_seconds.get_or_insert_with(elapsed);
+            }
         }
         let usage = reader.usage();
         // A router that cut replies short would look fast.
