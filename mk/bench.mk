@@ -4,10 +4,10 @@ RIVALS := smg sglang-router vllm-router
 
 .PHONY: bench
 
-# TRACE=file adds a trace. WORKLOADS=chat,agents and ROUTERS=warmroute,smg select.
+# TRACE=file adds a trace. WORKLOADS=chat,agents, SCENARIOS=batch-dump and ROUTERS=warmroute,smg select.
 # BENCH_FLAGS passes any other flag, such as --seconds 20.
 bench: wasm-target envoy $(RIVALS:%=$(TOOLS)/python/%/installed) ## Compare TTFT with rival routers on simulated replicas (TRACE=file)
 	cargo build --locked --release --package warmroute --bin warmroute --package warmroute-bench --example ttft
 	$(TARGET)/release/examples/ttft --warmroute $(RELEASE_BIN) --rivals $(TOOLS)/python \
 		$(if $(TRACE),--trace '$(TRACE)') $(if $(WORKLOADS),--workload $(WORKLOADS)) \
-		$(if $(ROUTERS),--router $(ROUTERS)) $(BENCH_FLAGS)
+		$(if $(SCENARIOS),--scenario $(SCENARIOS)) $(if $(ROUTERS),--router $(ROUTERS)) $(BENCH_FLAGS)

@@ -3,9 +3,11 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use warmroute_core::settings::Weights;
+use warmroute_sim::capacity::rate_at_slowdown;
 use warmroute_sim::engine::Costs;
-use warmroute_sim::fleet::{Rule, VirtualFleet};
+use warmroute_sim::fleet::VirtualFleet;
+use warmroute_sim::scenario::{Scenario, Stage};
+use warmroute_sim::targets::{OVERLOAD, TRACE_SLOWDOWN};
 use warmroute_sim::workload::{Pattern, Workload, read_trace};
 
 pub(crate) const DEFAULT_PATTERNS: [Pattern; 6] = [
@@ -17,11 +19,19 @@ pub(crate) const DEFAULT_PATTERNS: [Pattern; 6] = [
     Pattern::DecodeHeavy,
 ];
 
+/// A live run cannot see what a gateway predicts, so the small cache is left out.
+pub(crate) const DEFAULT_SCENARIOS: [Scenario; 6] = [
+    Scenario::BatchDump,
+    Scenario::TenantDump,
+    Scenario::BusyTenants,
+    Scenario::ManyAgents,
+    Scenario::HostTier,
+    Scenario::ReportedHostTier,
+];
+
 const REPLICAS: usize = 8;
 const SEED: u64 = 1;
 const GENERATED_LOAD: f64 = 0.5;
-/// A trace runs at the load where least request gives this many times the no-queue TTFT.
-const TRACE_SLOWDOWN: f64 = 4.0;
 /// The real requests a second that each router gets, where a speed-up allows it.
 const WALL_RATE: f64 = 25.0;
 const MOST_SPEEDUP: f64 = 6.0;
@@ -29,7 +39,8 @@ const MOST_SPEEDUP: f64 = 6.0;
 /// One workload, ready to send.
 pub(crate) struct Case {
     pub(crate) workload: Arc<Workload>,
-    /// `None` for a trace.
+    pub(crate) costs: Costs,
+    /// `None` for a trace or a scenario.
     pub(crate) pattern: Option<Pattern>,
     /// Requests a simulated second.
     pub(crate) rate: f64,
@@ -46,25 +57,39 @@ impl Case {
     pub(crate) fn trace(file: &Path, seconds: f64) -> anyhow::Result<Self> {
         let workload = read_trace(file, (seconds * WALL_RATE) as usize, REPLICAS)?;
         eprintln!("{}: finding the load in virtual time", workload.name);
-        let costs = Costs::default();
-        let wanted = TRACE_SLOWDOWN * workload.no_queue_ttft(&costs);
-        let (mut low, mut high) = (0.0, 2.0 * workload.capacity(&costs));
-        let fleet = VirtualFleet::new(workload.clone(), costs);
-        for _ in 0..8 {
-            let rate = f64::midpoint(low, high);
-            let summary = fleet.run(Rule::LeastRequest, rate, Weights::default(), SEED);
-            if summary.ttft_mean_seconds < wanted { low = rate } else { high = rate }
+        let fleet = VirtualFleet::new(workload.clone(), Costs::default());
+        Ok(Self::new(workload, None, rate_at_slowdown(&fleet, TRACE_SLOWDOWN, SEED)))
+    }
+
+    /// A queue's timers cannot be sped up, so only the scenarios about caches are.
+    pub(crate) fn staged(scenario: Scenario, Stage { workload, costs }: Stage) -> Self {
+        let rate = workload.own_rate();
+        let case = Self { costs, ..Self::new(workload, None, rate) };
+        match scenario {
+            Scenario::HostTier | Scenario::ReportedHostTier => case,
+            _ => Self { speedup: 1.0, ..case },
         }
-        Ok(Self::new(workload, None, f64::midpoint(low, high)))
+    }
+
+    /// The same requests, faster than the fleet can serve them and not sped up.
+    pub(crate) fn overloaded(&self) -> Self {
+        let workload = Arc::clone(&self.workload);
+        Self { workload, rate: OVERLOAD * self.rate, speedup: 1.0, ..*self }
+    }
+
+    pub(crate) fn unstreamed(self) -> Self {
+        Self { workload: Arc::new(Arc::unwrap_or_clone(self.workload).unstreamed()), ..self }
     }
 
     fn new(workload: Workload, pattern: Option<Pattern>, rate: f64) -> Self {
         let speedup = (WALL_RATE / rate).clamp(1.0, MOST_SPEEDUP);
-        Self { workload: Arc::new(workload), pattern, rate, speedup }
+        Self { workload: Arc::new(workload), costs: Costs::default(), pattern, rate, speedup }
     }
 
     /// How long sending takes.
     pub(crate) fn wall_seconds(&self) -> f64 {
-        self.workload.requests.len() as f64 / self.rate / self.speedup
+        let requests = &self.workload.requests;
+        let stop = requests.first().and_then(|request| request.stop_seconds);
+        stop.unwrap_or(requests.len() as f64 / self.rate) / self.speedup
     }
 }

@@ -1,48 +1,43 @@
 //! `make bench`: time to first token, live, beside Envoy's balancer and the real rival routers.
-//!
-//! The routers run side by side, each before its own identical, cold fleet. For the same wall
-//! time that needs a far smaller speed-up than taking turns, and a speed-up magnifies each
-//! router's overhead. It also means that all of them meet the same machine.
 
 mod case;
 mod lag;
+mod race;
 mod report;
 mod routers;
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
 use clap::{Parser, ValueEnum};
-use futures::future::try_join_all;
 use tokio::signal::unix::{SignalKind, signal};
-use warmroute_sim::drive::{Drive, spawn_fleet};
-use warmroute_sim::engine::Costs;
-use warmroute_sim::fleet::BLOCK_TOKENS;
-use warmroute_sim::replica::{Kind, Replica, Spec};
-use warmroute_sim::summary::Summary;
+use warmroute_sim::report::{Figures, Report};
+use warmroute_sim::scenario::{Scenario, Staging};
+use warmroute_sim::summary::table;
+use warmroute_sim::targets::Targets;
 use warmroute_sim::workload::{Form, Pattern};
 
 use self::case::Case;
+use self::race::{Lane, race};
 use self::routers::{Programs, Router};
 
-/// Keeps the routers from all getting the same request at the same moment.
-const STAGGER: Duration = Duration::from_millis(170);
-/// Rare enough to be cheap, and often enough that smg does not take a replica for wedged.
-const WRITE_INTERVAL: Duration = Duration::from_secs(1);
+const QUEUE_ON_AND_OFF: [Router; 2] = [Router::Warmroute, Router::WarmrouteNoQueue];
 
 /// Compares routers on simulated replicas, and prints the results as Markdown.
 #[derive(Parser)]
 struct Args {
     #[command(flatten)]
     programs: Programs,
-    /// A Mooncake or Azure trace to replay
+    /// A trace to replay, first below saturation and then above
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
-    /// Generated workloads to run; none if the flag is bare [default: those with a target]
+    /// Generated workloads to run; none if the flag is bare [default: those with a target, unless
+    /// scenarios are named]
     #[arg(long, value_name = "NAME", value_delimiter = ',', num_args = 0..)]
     workload: Option<Vec<Pattern>>,
+    /// Scenarios to run [default: those with a live target, unless workloads are named]
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    scenario: Option<Vec<Scenario>>,
     /// Routers to compare [default: all]
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     router: Vec<Router>,
@@ -52,6 +47,9 @@ struct Args {
     /// Send each prompt as a list of messages instead of one string
     #[arg(long)]
     messages: bool,
+    /// Stream no reply
+    #[arg(long)]
+    unstreamed: bool,
 }
 
 #[tokio::main]
@@ -67,71 +65,119 @@ async fn main() -> anyhow::Result<()> {
 }
 
 async fn bench(args: &Args) -> anyhow::Result<()> {
-    let chosen = |router: &&Router| args.router.is_empty() || args.router.contains(router);
-    let routers: Vec<_> = Router::value_variants().iter().filter(chosen).copied().collect();
+    let (patterns, scenarios) = match (&args.workload, &args.scenario) {
+        (None, None) => (case::DEFAULT_PATTERNS.into(), case::DEFAULT_SCENARIOS.into()),
+        (patterns, scenarios) => {
+            (patterns.clone().unwrap_or_default(), scenarios.clone().unwrap_or_default())
+        }
+    };
+    anyhow::ensure!(
+        !scenarios.contains(&Scenario::SmallCache),
+        "a live run cannot see what a gateway predicts; run small-cache in `warmroute simulate`"
+    );
     let seconds = f64::from(args.seconds);
-    let mut cases = Vec::new();
+    let as_asked = |case: Case| if args.unstreamed { case.unstreamed() } else { case };
+    let mut bench = Bench { args, verdicts: Vec::new(), targets: Targets::default(), failed: 0 };
     if let Some(trace) = &args.trace {
-        cases.push(Case::trace(trace, 3.0 * seconds)?);
+        let case = as_asked(Case::trace(trace, 3.0 * seconds)?);
+        bench.calm(&case).await?;
+        bench.overload(&case.overloaded()).await?;
     }
-    let patterns = args.workload.as_deref().unwrap_or(&case::DEFAULT_PATTERNS);
-    cases.extend(patterns.iter().map(|&pattern| Case::generated(pattern, seconds)));
-
-    let mut verdicts = Vec::new();
-    let mut failed = 0;
-    for case in &cases {
-        let (results, lag) = run(args, case, &routers).await?;
-        println!("{}", report::results(case, &results, lag));
-        verdicts.extend(report::verdicts(case, &results));
-        failed += results.iter().map(|(_, summary)| summary.failed).sum::<usize>();
+    for pattern in patterns {
+        bench.calm(&as_asked(Case::generated(pattern, seconds))).await?;
     }
-    println!("{}", report::targets(verdicts));
+    for scenario in scenarios {
+        bench.scenario(scenario).await?;
+    }
+    let Bench { verdicts, targets, failed, .. } = bench;
+    println!("{}\n\n{}", report::targets(verdicts), targets.table());
     anyhow::ensure!(failed == 0, "{failed} requests failed, so the comparison is not sound");
     Ok(())
 }
 
-async fn run(
-    args: &Args,
-    case: &Case,
-    routers: &[Router],
-) -> anyhow::Result<(Vec<(Router, Summary)>, Duration)> {
-    eprintln!("{}: starting {} routers", case.workload.name, routers.len());
-    // SGLang has every endpoint that any of the routers polls.
-    let spec = Spec {
-        kind: Kind::Sglang,
-        costs: Costs { block_tokens: BLOCK_TOKENS, ..Costs::default() },
-        speedup: case.speedup,
-        write_interval: WRITE_INTERVAL,
-        ..Spec::default()
-    };
-    let start = async |router: &Router| {
-        let fleet = spawn_fleet(&case.workload, &spec)?;
-        let running = router.start(&args.programs, &fleet, case.speedup).await;
-        anyhow::Ok((running.with_context(|| format!("cannot start {router}"))?, fleet))
-    };
-    let stands = try_join_all(routers.iter().map(start)).await?;
+/// The results so far.
+struct Bench<'a> {
+    args: &'a Args,
+    verdicts: Vec<Vec<String>>,
+    targets: Targets,
+    failed: usize,
+}
 
-    eprintln!("{}: sending for {:.0} s", case.workload.name, case.wall_seconds());
-    let form = if args.messages { Form::Chat } else { Form::Completion };
-    let runs =
-        (0..).zip(routers).zip(&stands).map(async |((position, router), (running, fleet))| {
-            tokio::time::sleep(STAGGER * position).await;
-            let drive = Drive {
-                gateways: running.gateways.clone(),
-                replicas: fleet.iter().map(Replica::addr).collect(),
-                form,
-                rate: case.rate,
-                speedup: case.speedup,
-            };
-            let outcome = drive.run(Arc::clone(&case.workload)).await?;
-            if let Some(error) = outcome.error {
-                eprintln!(
-                    "{router}: {} requests failed, one with: {error}",
-                    outcome.summary.failed
-                );
-            }
-            anyhow::Ok((*router, outcome.summary))
+impl Bench<'_> {
+    async fn calm(&mut self, case: &Case) -> anyhow::Result<()> {
+        let lanes = self.lanes(case, |router| router != Router::WarmrouteX2);
+        let (reports, lag) = self.race(&lanes).await?;
+        let results = lanes.iter().zip(&reports);
+        let results: Vec<_> =
+            results.map(|(lane, it)| (lane.router, it.figures().summary)).collect();
+        println!("{}", report::results(case, &results, lag));
+        self.verdicts.extend(report::verdicts(case, &results));
+        if let Some(runs) = on_and_off(&lanes, &reports) {
+            self.targets.calm(&case.workload.name, runs);
+        }
+        Ok(())
+    }
+
+    async fn overload(&mut self, case: &Case) -> anyhow::Result<()> {
+        let lanes = self.lanes(case, |router| QUEUE_ON_AND_OFF.contains(&router));
+        if lanes.len() < QUEUE_ON_AND_OFF.len() {
+            return Ok(());
+        }
+        let (reports, lag) = self.race(&lanes).await?;
+        let row = |(lane, report): (&Lane, &Report)| {
+            [&[lane.router.to_string()], &report.figures().cells()[..]].concat()
+        };
+        let rows = lanes.iter().zip(&reports).map(row).collect();
+        let table = table(&[&["Router"], &Figures::COLUMNS[..]].concat(), 1, rows);
+        let name = format!("{} at {:.1} a second", case.workload.name, case.rate);
+        println!("{}", report::pressure(&name, case, &table, lag));
+        if let Some(runs) = on_and_off(&lanes, &reports) {
+            self.targets.overload(&name, runs);
+        }
+        Ok(())
+    }
+
+    async fn scenario(&mut self, scenario: Scenario) -> anyhow::Result<()> {
+        let staging = Staging { unstreamed: self.args.unstreamed, ..Staging::default() };
+        let case = Case::staged(scenario, scenario.stage(staging));
+        let calm = scenario.calm_stages(staging).into_iter();
+        let calm: Vec<_> = calm.map(|stage| Case::staged(scenario, stage)).collect();
+        let mut lanes = self.lanes(&case, |router| match router {
+            Router::WarmrouteX2 => matches!(scenario, Scenario::BatchDump | Scenario::TenantDump),
+            Router::WarmrouteX4 => scenario == Scenario::BusyTenants,
+            _ => true,
         });
-    let (results, lag) = lag::during(try_join_all(runs)).await;
-    Ok((results?, lag))
+        let mut labels: Vec<_> = lanes.iter().map(|lane| lane.router.to_string()).collect();
+        lanes.extend(calm.iter().map(|case| Lane { router: Router::Warmroute, case }));
+        labels.extend(calm.iter().map(|case| case.workload.name.clone()));
+
+        let (reports, lag) = self.race(&lanes).await?;
+        let rows = labels.into_iter().zip(&reports);
+        let mut rows: Vec<_> = rows.map(|(label, report)| scenario.row(label, report)).collect();
+        let comparison = scenario.comparison(rows.split_off(lanes.len() - calm.len()), rows);
+        println!("{}", report::pressure(&scenario.name(), &case, &comparison.table(), lag));
+        self.targets.scenario(&comparison);
+        Ok(())
+    }
+
+    /// The routers that were asked for and that suit the case.
+    fn lanes<'a>(&self, case: &'a Case, suits: impl Fn(Router) -> bool) -> Vec<Lane<'a>> {
+        let asked = &self.args.router;
+        let routers = Router::value_variants().iter().copied();
+        let routers = routers.filter(|it| suits(*it) && (asked.is_empty() || asked.contains(it)));
+        routers.map(|router| Lane { router, case }).collect()
+    }
+
+    async fn race(&mut self, lanes: &[Lane<'_>]) -> anyhow::Result<(Vec<Report>, Duration)> {
+        let form = if self.args.messages { Form::Chat } else { Form::Completion };
+        let (reports, lag) = race(&self.args.programs, form, lanes).await?;
+        self.failed += reports.iter().map(|it| it.figures().summary.failed).sum::<usize>();
+        Ok((reports, lag))
+    }
+}
+
+fn on_and_off(lanes: &[Lane], reports: &[Report]) -> Option<[Figures; 2]> {
+    let of = |router| Some(reports[lanes.iter().position(|lane| lane.router == router)?].figures());
+    let [on, off] = QUEUE_ON_AND_OFF.map(of);
+    Some([on?, off?])
 }

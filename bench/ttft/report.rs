@@ -25,19 +25,32 @@ pub(crate) fn results(case: &Case, results: &[(Router, Summary)], lag: Duration)
     let row = |(router, summary): &(Router, Summary)| {
         [&[router.to_string()], &summary.cells()[..]].concat()
     };
-    let warning =
-        if lag > MOST_LAG { ": **the machine was too busy for these figures**" } else { "" };
     format!(
         "### {}\n\n{} requests at {rate:.1} a second (load {:.2}) on {} simulated replicas, sped up \
-         {speedup:.1}x. No-queue TTFT {}. Timers ran {:.1} ms late on average{warning}.\n\n{}\n",
+         {speedup:.1}x. No-queue TTFT {}. {}\n\n{}\n",
         workload.name,
         workload.requests.len(),
         rate / workload.capacity(&costs),
         workload.speeds.len(),
         time_text(workload.no_queue_ttft(&costs)),
-        lag.as_secs_f64() * 1e3,
+        lateness(lag),
         table(&[&["Router"], &Summary::COLUMNS[..]].concat(), 1, results.iter().map(row).collect()),
     )
+}
+
+/// A heading and a table of a run under pressure.
+pub(crate) fn pressure(name: &str, case: &Case, table: &str, lag: Duration) -> String {
+    let (replicas, speedup) = (case.workload.speeds.len(), case.speedup);
+    let lateness = lateness(lag);
+    format!(
+        "### {name}\n\n{replicas} simulated replicas, sped up {speedup:.1}x. {lateness}\n\n{table}\n"
+    )
+}
+
+fn lateness(lag: Duration) -> String {
+    let warning =
+        if lag > MOST_LAG { ": **the machine was too busy for these figures**" } else { "" };
+    format!("Timers ran {:.1} ms late on average{warning}.", lag.as_secs_f64() * 1e3)
 }
 
 /// One row of [`targets`] for each target that these results can test.

@@ -14,11 +14,12 @@ use warmroute_core::headers::FRESHNESS;
 use warmroute_envoy::plain;
 use warmroute_sim::drive::client;
 use warmroute_sim::replica::Replica;
-use warmroute_sim::workload::{Form, MODEL};
-use warmroute_tests::harness::Process;
+use warmroute_sim::workload::{Form, MODEL, Tenant};
+use warmroute_tests::harness::{Folder, Process};
+
+use crate::case::Case;
 
 const WORKERS: usize = 2;
-const SPRAYED_GATEWAYS: usize = 4;
 const PATIENCE: Duration = Duration::from_secs(10);
 /// smg's periods, with their defaults in seconds. They shrink with the speed-up; warmroute's stay.
 const SMG_PERIODS: [(&str, f64); 2] =
@@ -38,7 +39,10 @@ pub(crate) struct Programs {
 #[expect(clippy::enum_variant_names, reason = "these are the products' names")]
 pub(crate) enum Router {
     Warmroute,
-    /// Four gateways that share an agent, with each request sent to one at random
+    WarmrouteNoQueue,
+    /// Two gateways that share an agent, with each request sent to one at random
+    WarmrouteX2,
+    /// Four such gateways
     WarmrouteX4,
     LeastRequest,
     Smg,
@@ -58,31 +62,38 @@ pub(crate) struct Running {
     pub(crate) gateways: Vec<SocketAddr>,
     processes: Vec<Process>,
     _envoy: Option<plain::Envoy>,
+    _config: Option<Folder>,
 }
 
 impl Router {
     pub(crate) fn is_rival(self) -> bool {
-        !matches!(self, Self::Warmroute | Self::WarmrouteX4)
+        !matches!(
+            self,
+            Self::Warmroute | Self::WarmrouteNoQueue | Self::WarmrouteX2 | Self::WarmrouteX4
+        )
     }
 
     pub(crate) async fn start(
         self,
         programs: &Programs,
         fleet: &[Replica],
-        speedup: f64,
+        case: &Case,
     ) -> anyhow::Result<Running> {
+        let config = |queue| config(fleet, &case.workload.tenants(), queue);
         let installed = |program| {
             Command::new(programs.rivals.join(self.to_string()).join("bin").join(program))
         };
         let running = match self {
-            Self::Warmroute => warmroute(programs, fleet, 1).await?,
-            Self::WarmrouteX4 => warmroute(programs, fleet, SPRAYED_GATEWAYS).await?,
+            Self::Warmroute => warmroute(programs, &config(true), 1).await?,
+            Self::WarmrouteNoQueue => warmroute(programs, &config(false), 1).await?,
+            Self::WarmrouteX2 => warmroute(programs, &config(true), 2).await?,
+            Self::WarmrouteX4 => warmroute(programs, &config(true), 4).await?,
             Self::LeastRequest => least_request(fleet).await?,
             Self::Smg => {
                 let mut command = installed("smg");
                 command.arg("launch");
                 for (flag, seconds) in SMG_PERIODS {
-                    command.arg(flag).arg((seconds / speedup).round().max(1.0).to_string());
+                    command.arg(flag).arg((seconds / case.speedup).round().max(1.0).to_string());
                 }
                 let mut running = rival(&mut command, fleet).await?;
                 // Until it has polled every replica, it floods those that it has polled.
@@ -100,22 +111,33 @@ impl Router {
     }
 }
 
-async fn warmroute(
-    programs: &Programs,
-    fleet: &[Replica],
-    count: usize,
-) -> anyhow::Result<Running> {
+/// The defaults, but for the tenants' weights and a queue that is switched off.
+fn config(fleet: &[Replica], tenants: &[Tenant], queue: bool) -> Value {
+    let refs: Vec<_> = fleet.iter().map(|replica| json!({ "endpoint": replica.url() })).collect();
+    let mut config =
+        json!({ "providers": { "models": [{ "name": MODEL, "backend_refs": refs }] } });
+    for tenant in tenants {
+        config["warmroute"]["trust_tenant_headers"] = json!(true);
+        config["warmroute"]["tenants"][tenant.name]["weight"] = json!(tenant.weight);
+    }
+    if !queue {
+        config["warmroute"]["queue"]["enabled"] = json!(false);
+    }
+    config
+}
+
+async fn warmroute(programs: &Programs, config: &Value, count: usize) -> anyhow::Result<Running> {
     let client = client(PATIENCE)?;
-    let mut running = Running::default();
+    let folder = Folder::default();
+    let path = folder.write("warmroute.json", config.to_string());
+    let mut running = Running { _config: Some(folder), ..Running::default() };
     for _ in 0..count {
         let mut command = Command::new(&programs.warmroute);
         command.args(["up", "--listen", "127.0.0.1:0"]);
         command.arg("--workers").arg(WORKERS.to_string());
         match running.processes.first() {
             Some(first) => command.arg("--agent").arg(first.addr("agent").to_string()),
-            None => command
-                .args(["--admin", "127.0.0.1:0", "--backend"])
-                .args(fleet.iter().map(Replica::url)),
+            None => command.args(["--admin", "127.0.0.1:0", "--config"]).arg(&path),
         };
         let mut process = Process::start(&mut command).await;
         let gateway = process.addr("listen");
@@ -137,7 +159,11 @@ async fn least_request(fleet: &[Replica]) -> anyhow::Result<Running> {
     let replicas: Vec<_> = fleet.iter().map(Replica::addr).collect();
     let listen = (Ipv4Addr::LOCALHOST, 0).into();
     let envoy = plain::start(listen, &replicas, NonZeroUsize::new(WORKERS)).await?;
-    Ok(Running { gateways: vec![envoy.traffic_address()], _envoy: Some(envoy), processes: vec![] })
+    Ok(Running {
+        gateways: vec![envoy.traffic_address()],
+        _envoy: Some(envoy),
+        ..Running::default()
+    })
 }
 
 /// The three rivals share a command line. Two of them listen on every interface unless told.
@@ -159,7 +185,7 @@ async fn rival(command: &mut Command, fleet: &[Replica]) -> anyhow::Result<Runni
     };
     let knows_all = async || healthy_workers().await == Some(fleet.len());
     process.until("every worker is healthy", knows_all).await;
-    Ok(Running { gateways: vec![gateway], processes: vec![process], _envoy: None })
+    Ok(Running { gateways: vec![gateway], processes: vec![process], ..Running::default() })
 }
 
 /// The rivals cannot report a port that they chose. These lie below the range that the kernel
