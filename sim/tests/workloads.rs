@@ -122,6 +122,7 @@ fn a_bad_trace_names_the_line_and_the_cause() {
         (AZURE.replace("\r\n", "\n\n").replace("109", "x"), ":5: GeneratedTokens is \"x\""),
         (AZURE.replace("ContextTokens", "Tokens"), ":1: the header has no ContextTokens column"),
         (MOONCAKE.replace("8000", "1e300"), ":4: its time is over a year from line 2's"),
+        (AZURE.replace('\n', ""), ":1: lines end in a lone CR"),
         ("x".repeat(2 << 20), ":1: the line is over 1 MiB long"),
         (logged(0, "a", 9, 0).replace(":1,", ":2,"), ":1: it has format 2"),
         (logged(0, "a", 9, 0).replace(r#""output_tokens":20"#, r#""x":0"#), "include_usage"),

@@ -118,7 +118,10 @@ impl Lines {
             let length = bounded.read_until(b'\n', &mut bytes).map_err(Fault::Io)?;
             self.number += 1;
             self.current = String::from_utf8_lossy(&bytes).into_owned();
-            if length as u64 == MAX_LINE_BYTES {
+            if self.text().contains('\r') {
+                let problem = "lines end in a lone CR; save the file with LF or CRLF line ends";
+                return Err(Fault::at(self.number)(problem.to_owned()));
+            } else if length as u64 == MAX_LINE_BYTES {
                 return Err(Fault::at(self.number)("the line is over 1 MiB long".to_owned()));
             } else if length == 0 || !self.text().is_empty() {
                 return Ok(length > 0);
