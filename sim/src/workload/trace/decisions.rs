@@ -22,9 +22,13 @@ struct Logged {
     output_tokens: Option<u32>,
     /// The replica that it went to.
     replica: String,
-    /// The most of its prompt that a replica had, or was expected to have.
-    reused_tokens: u32,
-    reused_from: String,
+    reuse: Vec<Reuse>,
+}
+
+/// How much of a prompt a replica had, or was expected to have.
+struct Reuse {
+    replica: String,
+    tokens: u32,
 }
 
 pub(super) fn read(lines: Lines, limit: usize) -> Result<Vec<Row>, Fault> {
@@ -88,18 +92,21 @@ impl Logged {
         // Predictions are in estimated tokens. They show reuse that eviction or the pick lost.
         let scale = f64::from(prompt_tokens) / f64::from(decision.prompt_tokens.max(1));
         let predicted = decision.candidates.iter().rev().map(|candidate| {
-            ((f64::from(candidate.cached_tokens) * scale) as u32, &candidate.endpoint)
+            (&candidate.endpoint, (f64::from(candidate.cached_tokens) * scale) as u32)
         });
-        let actual = (usage.cached_tokens.unwrap_or_default(), &replica);
-        let (reused, from) = predicted.chain([actual]).max_by_key(|it| it.0).unwrap_or(actual);
+        let reuse = predicted.chain([(&replica, usage.cached_tokens.unwrap_or_default())]).map(
+            |(replica, tokens)| Reuse {
+                replica: replica.clone(),
+                tokens: tokens.min(prompt_tokens),
+            },
+        );
         let output_tokens = usage.output_tokens.map(|count| tokens("output_tokens", count.into()));
         Ok(Self {
             line,
             at: record.at_unix_ms as f64 / 1e3,
             prompt_tokens,
             output_tokens: output_tokens.transpose()?,
-            reused_tokens: reused.min(prompt_tokens),
-            reused_from: from.clone(),
+            reuse: reuse.collect(),
             replica,
         })
     }
@@ -110,17 +117,18 @@ fn rebuild(logged: Vec<Logged>, mean_output_tokens: u32) -> Vec<Row> {
     // and the newest row with each: where its own reuse, its prompt and its reply ended.
     let mut ends = HashMap::<String, BTreeMap<u32, usize>>::new();
     let mut rows = Vec::<Row>::new();
-    for Logged { line, at, prompt_tokens, output_tokens, replica, reused_tokens, reused_from } in
-        logged
-    {
-        let source = ends.get(&reused_from).and_then(|ends| {
-            let above = ends.range(reused_tokens..).next();
-            let below = ends.range(..reused_tokens).next_back();
-            [above, below].into_iter().flatten().min_by_key(|(end, _)| end.abs_diff(reused_tokens))
-        });
-        let source = source.map(|(_, &row)| &rows[row].request);
-        let mut prompt = source.map(|source| opening(source, reused_tokens)).unwrap_or_default();
-        let repeated: u32 = prompt.iter().map(|passage| passage.tokens).sum();
+    for Logged { line, at, prompt_tokens, output_tokens, replica, reuse } in logged {
+        // What a replica cached before the log began has no source here.
+        let repeat = |Reuse { replica, tokens }: &Reuse| {
+            let ends = ends.get(replica)?;
+            let (above, below) = (ends.range(*tokens..).next(), ends.range(..*tokens).next_back());
+            let nearest = [above, below].into_iter().flatten();
+            let (_, &row) = nearest.min_by_key(|(end, _)| end.abs_diff(*tokens))?;
+            Some(opening(&rows[row].request, *tokens))
+        };
+        let length = |prompt: &Vec<Passage>| prompt.iter().map(|it| it.tokens).sum::<u32>();
+        let mut prompt = reuse.iter().filter_map(repeat).max_by_key(length).unwrap_or_default();
+        let repeated = length(&prompt);
         prompt.extend(
             (repeated < prompt_tokens).then(|| own_passage(line, prompt_tokens - repeated)),
         );
