@@ -229,6 +229,8 @@ pub struct Evidence {
     pub known_tokens: u32,
     /// Tokens written to its cache since it last used the deepest of those.
     pub known_age_tokens: u64,
+    /// Those of the known tokens that it has used far more lately than that.
+    pub fresher_tokens: u32,
     /// Tokens that it had to compute for other requests first.
     pub backlog_tokens: u64,
     /// Generated tokens, estimated where the reply reported none.

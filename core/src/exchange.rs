@@ -2,7 +2,7 @@
 //! carries out the [`Action`]s that it gets back.
 //!
 //! ```text
-//! reading ─▶ waiting ─▶ sent ─▶ ended
+//! reading ─▶ waiting ─▶ sent ─▶ answering ─▶ ended
 //! ```
 //!
 //! Every routed request waits in its router, if only for an instant, so that a timer can reach it.
@@ -10,31 +10,42 @@
 //! [`Dispatch`] to its exchange, and shares [`Router::updates`] with its peers. However a request
 //! ends, the host calls [`Exchange::end`].
 
+mod dispatch;
 pub mod flight;
 mod held;
+mod rename;
 mod request;
-pub(crate) mod waiting;
+mod retry;
 
 use std::mem;
 
 use smallvec::SmallVec;
 
+pub use self::dispatch::{Dispatch, Offer};
 use self::flight::Flight;
 pub use self::held::HeldBytes;
 pub(crate) use self::held::HeldTotal;
-use self::request::Request;
+pub use self::rename::Rename;
+pub(crate) use self::request::Request;
 pub use self::request::{Arrival, Body, Fallback, Subset};
-pub use self::waiting::{Dispatch, Offer};
+pub(crate) use self::retry::RetryBudget;
+pub use self::retry::{RetryPlan, Try, Verdict};
 use crate::Millis;
 use crate::decision::{Decision, DecisionRecord};
-use crate::head::Head;
-use crate::hold::{Upload, Verdict};
+use crate::head::{Head, Listing};
+use crate::hold::{self, Upload};
+use crate::http::models;
+use crate::outcome::Outcome;
 use crate::pick::Pick;
-use crate::refusal::Refusal;
-use crate::request::Usage;
+use crate::refusal::{ErrorShape, Refusal};
+use crate::request::{Api, Usage};
 use crate::router::Router;
+use crate::routing::route::DESTINATIONS;
 pub use crate::routing::route::Route;
 use crate::usage::UsageReader;
+
+/// The most replicas that are asked for a stored response whose home is not known.
+const LONGEST_SEARCH: usize = 10;
 
 /// What the host is to do with a request that has stopped waiting.
 #[derive(Debug)]
@@ -61,23 +72,85 @@ pub struct Answer {
 }
 
 impl Answer {
-    /// The answer to `GET /v1/models`, unless the host's own routes would know better.
-    pub fn models(router: &Router, fallback: Fallback) -> Option<Self> {
-        let fleet = router.fleet();
-        if fallback == Fallback::HostRoutes && fleet.pools.is_empty() {
-            return None;
-        }
-        let body = fleet.models_json();
+    /// The answer to a request that only asks about models, unless the host's own routes would know
+    /// better.
+    pub fn models(head: &Head, router: &Router, fallback: Fallback) -> Option<Self> {
+        let (fleet, is_guest) = (router.fleet(), fallback == Fallback::HostRoutes);
+        let body = match head.listing.as_ref()? {
+            Listing::All if is_guest && fleet.pools.is_empty() => return None,
+            Listing::All => models::list(fleet, head),
+            Listing::One(name) => match models::one(fleet, head, name) {
+                Some(card) => card,
+                None if is_guest => return None,
+                None => {
+                    return Some(Self::refusing(&Refusal::unknown_model(name), head.error_shape));
+                }
+            },
+        };
         Some(Self { status: 200, code: "warmroute_models", headers: Vec::new(), body })
     }
+
+    fn refusing(refusal: &Refusal, shape: ErrorShape) -> Self {
+        let headers =
+            Vec::from_iter(refusal.retry_after().map(|it| ("retry-after", it.to_owned())));
+        Self { status: refusal.status, code: refusal.code, headers, body: refusal.body_in(shape) }
+    }
+}
+
+/// A response's headers, and what the host knows of how they came.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Response<'a> {
+    /// The last replica that the host tried.
+    pub endpoint: Option<&'a str>,
+    /// The HTTP status.
+    pub status: u16,
+    /// Whether the host made it up, having had none from a replica.
+    pub from_host: bool,
+    /// Whether the host tried another replica first, unknown to the exchange. If not, a response
+    /// from elsewhere than the pick means that the host could not follow it.
+    pub was_retried: bool,
+}
+
+impl<'a> Response<'a> {
+    /// A replica's response to the only try.
+    pub fn new(endpoint: Option<&'a str>, status: u16) -> Self {
+        Self { endpoint, status, from_host: false, was_retried: false }
+    }
+}
+
+/// Why a request is over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum End {
+    /// All of the response has passed.
+    Complete,
+    /// The client closed its stream.
+    ClientLeft,
+    /// The connection to the replica broke, or timed out.
+    Cut,
+    /// It is one of those two, and the host cannot tell which.
+    Unknown,
+}
+
+/// What the host is to do once it has stopped reading a request.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Read {
+    /// Whether the pick is to be made before the body has ended, since the rest cannot change it.
+    pub is_early: bool,
+    /// An edit to make before the request is sent.
+    pub rename: Option<Rename>,
 }
 
 /// Something that a reply has shown.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ReplyEvent {
-    /// Prefill is over.
+    /// The first event with output came, so prefill is over.
     FirstToken,
+    /// An error came inside the reply, and stands for this status.
+    Error(u16),
     /// The reply is stored under this [`id_hash`](crate::request::id_hash), and later requests may
     /// continue it.
     Stored(u64),
@@ -113,22 +186,30 @@ struct Reading {
 struct Sent {
     flight: Flight,
     head: Head,
+    retry_plan: Option<RetryPlan>,
+    /// How many of the plan's failures have been acted on.
+    failed_tries: usize,
     reader: UsageReader,
     /// Outranks what the reader finds.
     usage: Option<Usage>,
+    has_body: bool,
     has_first_token: bool,
+    has_error: bool,
     is_stored: bool,
 }
 
 impl Sent {
-    fn new(flight: Flight, head: Head) -> Box<Self> {
-        let reader = UsageReader::new(head.api);
+    fn new(flight: Flight, head: Head, retry_plan: Option<RetryPlan>) -> Box<Self> {
         Box::new(Self {
             flight,
+            retry_plan,
+            failed_tries: 0,
+            reader: UsageReader::new(head.api),
             head,
-            reader,
             usage: None,
+            has_body: false,
             has_first_token: false,
+            has_error: false,
             is_stored: false,
         })
     }
@@ -136,27 +217,27 @@ impl Sent {
 
 impl Exchange {
     /// A request's headers arrived.
-    pub fn open(arrival: Arrival, body: Body, router: &mut Router) -> Self {
+    pub fn open(arrival: Arrival, body: Body, router: &mut Router, now: Millis) -> (Self, Read) {
         let id = arrival.id;
         let mut request = Box::new(Request::new(arrival, router));
-        let upload = Upload::begin(&request.head, router);
-        match (body, upload) {
+        match (body, Upload::begin(&request.head, router)) {
             (Body::Coming { limit }, Some(upload)) => {
                 let reading = Box::new(Reading { request, upload, limit });
-                return Self { id, phase: Phase::Reading(reading) };
+                return (Self { id, phase: Phase::Reading(reading) }, Read::default());
             }
-            (Body::Scanned(facts), _) => request.facts = facts,
+            (Body::Scanned(facts), _) => (request.facts, request.is_whole) = (facts, true),
             (Body::Withheld(why), Some(_)) => request.cut_short = Some(why),
             _ => {}
         }
-        router.enqueue(request);
-        Self { id, phase: Phase::Waiting }
+        let rename = Rename::of(&request.head, None, None, router);
+        router.enqueue(request, now);
+        (Self { id, phase: Phase::Waiting }, Read { is_early: false, rename })
     }
 
     /// A request that its host picked for by itself, and has sent.
     pub fn sent(pick: Pick, router: &mut Router, now: Millis) -> Self {
         let flight = Flight::launch(router, pick, now);
-        Self { id: 0, phase: Phase::Sent(Sent::new(flight, Head::default())) }
+        Self { id: 0, phase: Phase::Sent(Sent::new(flight, Head::default(), None)) }
     }
 
     /// How much of the body has been read, while more is wanted.
@@ -188,44 +269,60 @@ impl Exchange {
         }
     }
 
-    /// The body has been read as far as it has come. Says whether the pick is now to be made early,
-    /// since the rest cannot change the pool.
-    pub fn body_arrived(&mut self, is_whole: bool, router: &mut Router) -> bool {
-        let Phase::Reading(reading) = &mut self.phase else { return false };
+    /// The body has been read as far as it has come. Gives `None` while more is wanted.
+    pub fn body_arrived(
+        &mut self,
+        is_whole: bool,
+        router: &mut Router,
+        now: Millis,
+    ) -> Option<Read> {
+        let Phase::Reading(reading) = &mut self.phase else { return None };
         let Reading { request, upload, limit } = &mut **reading;
-        let mut is_early = false;
+        let mut read = Read::default();
         if !is_whole {
             match upload.verdict(&request.head, router, router.held.bytes(), *limit) {
-                Verdict::Wait => return false,
-                Verdict::PickEarly => is_early = true,
-                Verdict::CutShort(why) => request.cut_short = Some(why),
+                hold::Verdict::Wait => return None,
+                hold::Verdict::PickEarly => read.is_early = true,
+                hold::Verdict::CutShort(why) => request.cut_short = Some(why),
             }
         }
-        if let Phase::Reading(reading) = mem::replace(&mut self.phase, Phase::Waiting) {
-            let Reading { mut request, upload, .. } = *reading;
-            request.facts = upload.finish(&mut request.head);
-            router.enqueue(request);
+        request.is_whole = is_whole;
+        let scanner = upload.scanner();
+        if request.head.api == Some(Api::Responses) {
+            request.is_repeatable = scanner.is_some_and(|scanner| !scanner.has_side_effects());
         }
-        is_early
+        let (model, span) =
+            (scanner.and_then(|it| it.model()), scanner.and_then(|it| it.model_span()));
+        read.rename = Rename::of(&request.head, model, span, router);
+        self.stop_reading(router, now);
+        Some(read)
+    }
+
+    /// Picks from what has been read, for a host that will show no more of the body.
+    pub fn stop_reading(&mut self, router: &mut Router, now: Millis) {
+        match mem::replace(&mut self.phase, Phase::Waiting) {
+            Phase::Reading(reading) => {
+                let Reading { mut request, upload, .. } = *reading;
+                request.facts = upload.finish(&mut request.head);
+                router.enqueue(request, now);
+            }
+            other => self.phase = other,
+        }
     }
 
     /// The router has decided.
     pub fn dispatched(&mut self, dispatch: Dispatch, router: &mut Router, now: Millis) -> Action {
         let Dispatch { request, flight, refusal } = dispatch;
+        let plan = if refusal.is_none() { plan_retries(&request, &flight, router) } else { None };
         let Request { head, held, .. } = *request;
-        self.phase = Phase::Sent(Sent::new(flight, head));
-        match refusal {
-            Some(refusal) => Action::Answer(self.refuse(&refusal, router, now)),
-            None => Action::Forward(held),
-        }
-    }
-
-    fn refuse(&mut self, refusal: &Refusal, router: &mut Router, now: Millis) -> Answer {
-        let mut headers =
-            Vec::from_iter(refusal.retry_after().map(|wait| ("retry-after", wait.to_owned())));
-        self.responded(None, refusal.status, router, now);
-        self.response_headers(router, |name, value| headers.push((name, value.to_owned())));
-        Answer { status: refusal.status, code: refusal.code, headers, body: refusal.body() }
+        let shape = head.error_shape;
+        self.phase = Phase::Sent(Sent::new(flight, head, plan));
+        let Some(refusal) = refusal else { return Action::Forward(held) };
+        let mut answer = Answer::refusing(&refusal, shape);
+        let response = Response { from_host: true, ..Response::new(None, refusal.status) };
+        self.responded(&response, router, now);
+        self.response_headers(router, |name, value| answer.headers.push((name, value.to_owned())));
+        Action::Answer(answer)
     }
 
     fn flight(&self) -> Option<&Flight> {
@@ -245,16 +342,45 @@ impl Exchange {
         self.flight().map(Flight::decision)
     }
 
-    /// The response's headers arrived, from `endpoint` if any replica was reached.
-    pub fn responded(
-        &mut self,
-        endpoint: Option<&str>,
-        status: u16,
-        router: &mut Router,
-        now: Millis,
-    ) {
+    /// What the host may do if the request fails before its first token.
+    pub fn retry_plan(&self) -> Option<&RetryPlan> {
+        match &self.phase {
+            Phase::Sent(sent) => sent.retry_plan.as_ref(),
+            _ => None,
+        }
+    }
+
+    /// Whether the request is believed to be on `endpoint`, at its first try. If not, the host should
+    /// say what it knows of other tries.
+    pub fn expects(&self, endpoint: Option<&str>) -> bool {
+        self.flight().is_some_and(|it| it.record.attempts.is_empty() && it.endpoint() == endpoint)
+    }
+
+    /// Whether its replica has been found stalled since the request was sent there.
+    pub fn is_stalled(&self, router: &Router, now: Millis) -> bool {
+        self.flight().is_some_and(|flight| flight.is_on_stalled_replica(router, now))
+    }
+
+    /// Takes in the tries that have failed. Those that it knows of already are skipped.
+    pub fn tried(&mut self, plan: &RetryPlan, router: &mut Router, now: Millis) {
+        let Phase::Sent(sent) = &mut self.phase else { return };
+        for failure in plan.failures.iter().skip(sent.failed_tries) {
+            sent.failed_tries += 1;
+            sent.flight.on_failed_try(router, failure, now);
+            if matches!(failure.outcome, Outcome::Busy | Outcome::Refused | Outcome::Rejected) {
+                router.retry_budget.spend();
+            }
+        }
+    }
+
+    /// The response's headers arrived.
+    pub fn responded(&mut self, response: &Response<'_>, router: &mut Router, now: Millis) {
+        const SWITCHING_PROTOCOLS: u16 = 101;
         if let Phase::Sent(sent) = &mut self.phase {
-            sent.flight.on_response(router, endpoint, status, now);
+            sent.flight.on_response(router, response, now);
+            if response.status == SWITCHING_PROTOCOLS {
+                sent.flight.on_first_token(router, now);
+            }
         }
     }
 
@@ -272,10 +398,21 @@ impl Exchange {
     pub fn read_reply(&mut self, chunk: &[u8]) -> SmallVec<[ReplyEvent; 2]> {
         let mut events = SmallVec::new();
         let Phase::Sent(sent) = &mut self.phase else { return events };
+        // A WebSocket's frames are no reply that we can read.
+        if sent.head.upgrades {
+            return events;
+        }
+        sent.has_body |= !chunk.is_empty();
         sent.reader.feed(chunk);
-        if !sent.has_first_token && !chunk.is_empty() {
+        if !sent.has_first_token && sent.reader.has_output() {
             sent.has_first_token = true;
             events.push(ReplyEvent::FirstToken);
+        }
+        if !sent.has_error
+            && let Some(status) = sent.reader.error()
+        {
+            sent.has_error = true;
+            events.push(ReplyEvent::Error(status));
         }
         if !sent.is_stored
             && let Some(id) = sent.reader.response_id()
@@ -292,16 +429,25 @@ impl Exchange {
         let Phase::Sent(sent) = &mut self.phase else { return false };
         match event {
             ReplyEvent::FirstToken => sent.flight.on_first_token(router, now),
+            // The body of an error says no more than its status.
+            ReplyEvent::Error(_) if sent.flight.record.status >= Some(400) => {}
+            ReplyEvent::Error(status) => sent.flight.error = Some(status),
             ReplyEvent::Stored(id) => sent.flight.on_stored(router, id, now),
             ReplyEvent::Usage(usage) => sent.usage = Some(usage),
         }
         event != ReplyEvent::FirstToken || sent.flight.is_streamed()
     }
 
-    /// The request is over, in whatever phase. Gives its record, if it was dispatched; later calls
-    /// do nothing. `unix_ms` is `now` by the wall clock.
+    /// Whether it has had a response, or never will.
+    pub fn has_response(&self) -> bool {
+        self.flight().is_none_or(|flight| flight.record.status.is_some())
+    }
+
+    /// The request is over, in whatever phase. Gives its record, if it had been read; later calls do
+    /// nothing. `unix_ms` is `now` by the wall clock.
     pub fn end(
         &mut self,
+        end: End,
         router: &mut Router,
         now: Millis,
         unix_ms: u64,
@@ -309,18 +455,60 @@ impl Exchange {
         let sent = match mem::replace(&mut self.phase, Phase::Ended) {
             Phase::Sent(sent) => sent,
             Phase::Waiting => {
-                router.withdraw(self.id);
-                return None;
+                let request = router.withdraw(self.id)?;
+                let mut pick = request.pick(router, None, now);
+                pick.withdraw();
+                pick.refusal = None;
+                let origin = request.origin(&pick, now);
+                Sent::new(Flight::plan(router, pick, origin, now).0, request.head, None)
             }
             Phase::Reading(_) | Phase::Ended => return None,
         };
-        let Sent { flight, head, reader, usage, .. } = *sent;
-        let record = flight.land(router, usage.unwrap_or_else(|| reader.usage()), now);
+        let Sent { mut flight, head, reader, usage, has_body, has_first_token, .. } = *sent;
+        let end = match end {
+            // Nothing was lost if the connection broke after the last event.
+            End::Cut if reader.has_ended() => End::Complete,
+            End::Complete if has_body && !has_first_token && !reader.has_ended() => End::Cut,
+            end => end,
+        };
+        let reported = usage.and_then(|usage| usage.output_tokens);
+        flight.record.evidence.output_tokens =
+            reported.unwrap_or_else(|| reader.estimated_output_tokens());
+        let record = flight.land(router, end, usage.unwrap_or_else(|| reader.usage()), now);
         Some(DecisionRecord {
             at_unix_ms: unix_ms.saturating_sub(record.duration_ms),
             request_id: head.request_id,
             session_id: head.session_id,
+            reply_id: reader.reply_id().map(str::to_owned),
             ..record
         })
     }
+}
+
+fn plan_retries(request: &Request, flight: &Flight, router: &mut Router) -> Option<RetryPlan> {
+    let placement = flight.placement.as_ref().filter(|_| request.host_retries(router))?;
+    let (route, settings) = (&placement.route, &router.fleet().settings);
+    let timeout_ms = if placement.streaming { settings.first_token_timeout_ms } else { None };
+    let replicas = || route.pool.members.iter().filter(|it| it.takes_requests()).count();
+    let searches = placement.lost_response.is_some();
+    let others = match route.destinations().len() {
+        _ if !settings.retry => 0,
+        _ if searches => replicas().saturating_sub(1).min(LONGEST_SEARCH),
+        // Envoy balances, and avoids the replicas that it has tried.
+        0 => replicas().min(DESTINATIONS).saturating_sub(1),
+        listed => listed - 1,
+    };
+    let retries = if router.retry_budget.admit() { others as u8 } else { 0 };
+    (others > 0 || timeout_ms.is_some()).then(|| RetryPlan {
+        writer: router.writer(),
+        id: request.id,
+        api: request.head.api,
+        shape: request.head.error_shape,
+        names_model: placement.subjects.name != 0,
+        searches,
+        retries,
+        may_repeat: others > 0 && request.is_repeatable,
+        timeout_ms,
+        ..RetryPlan::default()
+    })
 }

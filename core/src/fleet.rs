@@ -61,6 +61,9 @@ pub struct Replica {
     pub context_length: Option<u32>,
     /// Whether it should finish what it has and get nothing new.
     pub cordoned: bool,
+    /// Whether it refuses any request that names no prefill replica.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub needs_prefiller: bool,
 }
 
 impl Default for Replica {
@@ -76,6 +79,7 @@ impl Default for Replica {
             served_models: Vec::new(),
             context_length: None,
             cordoned: false,
+            needs_prefiller: false,
         }
     }
 }
@@ -129,20 +133,7 @@ pub struct Fleet {
 impl Fleet {
     /// The body of `GET /v1/models`: every model and adapter that a client can name.
     pub fn models_json(&self) -> String {
-        let mut listed = hashbrown::HashSet::new();
-        let entries: Vec<String> = (self.pools.iter())
-            .flat_map(|pool| {
-                // Only a catch-all pool's aliases are models in their own right.
-                let aliases = pool.aliases.iter().filter(|_| pool.catch_all);
-                std::iter::once(&pool.model).chain(aliases).chain(&pool.adapters)
-            })
-            .filter(|name| listed.insert(*name))
-            .filter_map(|name| serde_json::to_string(name).ok())
-            .map(|id| {
-                format!(r#"{{"id":{id},"object":"model","created":0,"owned_by":"warmroute"}}"#)
-            })
-            .collect();
-        format!(r#"{{"object":"list","data":[{}]}}"#, entries.join(","))
+        crate::http::models::list(self, &crate::head::Head::default())
     }
 }
 

@@ -61,6 +61,10 @@ pub const REASON: &str = "x-warmroute-reason";
 
 /// Response: how long the gateway held the request.
 pub const QUEUE_MS: &str = "x-warmroute-queue-ms";
+/// Response: why the gateway held the request, if it did.
+pub const QUEUE_REASON: &str = "x-warmroute-queue-reason";
+/// Response: `true` in shadow mode, where the pick was recorded and not followed.
+pub const SHADOW: &str = "x-warmroute-shadow";
 
 /// Makes text safe as a header's value, by percent-encoding all but printable ASCII.
 pub fn escape(text: &str) -> Cow<'_, str> {

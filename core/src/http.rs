@@ -3,6 +3,7 @@
 
 pub mod head;
 pub mod hold;
+pub(crate) mod models;
 pub mod refusal;
 pub mod scan;
 pub mod usage;

@@ -14,6 +14,7 @@
 // The contract.
 pub mod admission;
 pub mod decision;
+pub mod estimates;
 pub mod fleet;
 pub mod headers;
 pub mod observation;
@@ -26,13 +27,15 @@ pub mod exchange;
 
 // The layers under it.
 mod http;
+mod learning;
+mod queue;
 mod routing;
 mod state;
 
 pub use exchange::flight;
 pub use http::{head, hold, refusal, scan, usage};
 pub use routing::{pick, policy};
-pub use state::{change, router};
+pub use state::{change, router, update};
 
 /// Milliseconds on the caller's clock. Only differences mean anything.
 pub type Millis = u64;

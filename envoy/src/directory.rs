@@ -9,7 +9,9 @@ use std::time::Duration;
 use serde_json::Value;
 
 use crate::binary::Binary;
-use crate::render::{self, BOOTSTRAP, CLUSTERS, ENDPOINTS_PREFIX, FILTER, File, MODULE_PREFIX};
+use crate::render::{
+    self, BOOTSTRAP, CLUSTERS, ENDPOINTS_PREFIX, FILTER, File, MODULE_PREFIX, RETRIES,
+};
 use crate::{Error, Pool, Spec};
 
 /// Envoy watches each file separately. Without its admin listener to ask, a pause keeps the order.
@@ -143,7 +145,7 @@ impl Directory {
 
     /// Removes the modules and endpoint files that the config no longer names.
     pub(crate) fn remove_unused(&self) {
-        let in_use = format!("{}{}", self.json(CLUSTERS.file), self.json(FILTER.file));
+        let in_use = [CLUSTERS, FILTER, RETRIES].map(|it| self.json(it.file).to_string()).concat();
         for entry in fs::read_dir(&self.path).into_iter().flatten().flatten() {
             let name = entry.file_name().to_string_lossy().into_owned();
             if is_generated(&name)

@@ -12,7 +12,7 @@ use crate::binary::Binary;
 use crate::directory::Directory;
 use crate::port::Port;
 use crate::process::{POLL, Process};
-use crate::render::{CLUSTERS, FILTER, File, LISTENERS, ROUTES, Watched};
+use crate::render::{CLUSTERS, FILTER, File, LISTENERS, RETRIES, ROUTES, Watched};
 use crate::{Error, Spec};
 
 const UPDATE_LIMIT: Duration = Duration::from_secs(30);
@@ -77,6 +77,9 @@ impl Gateway {
                             outcome = Err(refusal);
                         }
                         refused.push(file.name);
+                        if watched == FILTER {
+                            refused.push(RETRIES.file.to_owned());
+                        }
                         if watched == CLUSTERS && !self.directory.has_clusters_for(&spec.pools) {
                             refused.push(ROUTES.file.to_owned());
                         }
@@ -149,7 +152,7 @@ async fn launch(
 ) -> Result<Process, Error> {
     let admin = Admin::new(admin.address);
     let process = Process::start(binary, &directory.bootstrap(), workers, admin).await?;
-    for watched in [CLUSTERS, LISTENERS, ROUTES, FILTER] {
+    for watched in [CLUSTERS, LISTENERS, ROUTES, FILTER, RETRIES] {
         let stats = process.admin.stats(watched.stats).await?;
         if running_version(&stats, watched) != directory.version(watched.file) {
             return Err(refusal(&process, watched).await);

@@ -20,7 +20,6 @@ const OK: u32 = 0;
 const NOT_FOUND: u32 = 1;
 const WALL_CLOCK: u32 = 0;
 const MONOTONIC_CLOCK: u32 = 1;
-const REQUEST_STREAM: u32 = 0;
 const NO_GRPC_STATUS: i32 = -1;
 
 type Text = *const u8;
@@ -33,6 +32,7 @@ unsafe extern "C" {
     safe fn proxy_set_tick_period_milliseconds(period: u32) -> u32;
     safe fn proxy_set_effective_context(context: u32) -> u32;
     fn proxy_get_buffer_bytes(kind: u32, at: usize, max: usize, out: Out, len: *mut usize) -> u32;
+    fn proxy_set_buffer_bytes(kind: u32, at: usize, replaced: usize, to: Text, len: usize) -> u32;
     fn proxy_get_header_map_pairs(map: u32, out: Out, out_len: *mut usize) -> u32;
     fn proxy_get_header_map_value(map: u32, key: Text, n: usize, out: Out, len: *mut usize) -> u32;
     fn proxy_replace_header_map_value(map: u32, key: Text, n: usize, to: Text, len: usize) -> u32;
@@ -52,6 +52,9 @@ unsafe extern "C" {
     ) -> u32;
     fn proxy_get_shared_data(key: Text, n: usize, out: Out, len: *mut usize, cas: *mut u32) -> u32;
     fn proxy_set_shared_data(key: Text, key_len: usize, value: Text, len: usize, cas: u32) -> u32;
+    fn proxy_register_shared_queue(name: Text, name_len: usize, queue: *mut u32) -> u32;
+    fn proxy_enqueue_shared_queue(queue: u32, item: Text, len: usize) -> u32;
+    fn proxy_dequeue_shared_queue(queue: u32, out: Out, out_len: *mut usize) -> u32;
     fn proxy_grpc_stream(
         target: Text,
         target_len: usize,
@@ -133,6 +136,11 @@ impl Host for Proxy {
         receive(|out, len| unsafe { proxy_get_buffer_bytes(kind, start, max, out, len) }).ok()
     }
 
+    fn set_buffer(&self, kind: Buffer, range: Range<usize>, bytes: &[u8]) -> bool {
+        let (kind, start, replaced) = (kind as u32, range.start, range.len());
+        unsafe { proxy_set_buffer_bytes(kind, start, replaced, bytes.as_ptr(), bytes.len()) == OK }
+    }
+
     fn headers(&self, map: HeaderMap) -> Option<Headers> {
         let pairs = receive(|out, len| unsafe { proxy_get_header_map_pairs(map as u32, out, len) });
         pairs.ok().map(Headers)
@@ -160,8 +168,8 @@ impl Host for Proxy {
         unsafe { proxy_set_property(name.as_ptr(), name.len(), value.as_ptr(), value.len()) };
     }
 
-    fn resume_request(&self) {
-        proxy_continue_stream(REQUEST_STREAM);
+    fn resume(&self, direction: HeaderMap) {
+        proxy_continue_stream((direction == HeaderMap::Response).into());
     }
 
     fn respond(&self, status: u16, details: &str, Headers(headers): &Headers, body: &str) -> bool {
@@ -195,6 +203,18 @@ impl Host for Proxy {
         unsafe {
             proxy_set_shared_data(key.as_ptr(), key.len(), value.as_ptr(), value.len(), cas.0) == OK
         }
+    }
+
+    fn register_queue(&self, name: &str) -> Option<u32> {
+        receive_id(|id| unsafe { proxy_register_shared_queue(name.as_ptr(), name.len(), id) })
+    }
+
+    fn add_to_queue(&self, queue: u32) {
+        unsafe { proxy_enqueue_shared_queue(queue, b"".as_ptr(), 0) };
+    }
+
+    fn take_from_queue(&self, queue: u32) {
+        let _ = receive(|out, len| unsafe { proxy_dequeue_shared_queue(queue, out, len) });
     }
 
     fn open_stream(&self, target: &[u8], Headers(metadata): &Headers) -> Option<u32> {
@@ -273,6 +293,10 @@ export! {
         with_vm(|vm| vm.tick(root));
     }
 
+    extern "C" fn proxy_on_queue_ready(root: ContextId, queue: u32) {
+        with_vm(|vm| vm.woken(root, queue));
+    }
+
     extern "C" fn proxy_on_grpc_receive(root: ContextId, stream: u32, size: usize) {
         with_vm(|vm| vm.agent_spoke(root, stream, size));
     }
@@ -299,6 +323,14 @@ export! {
 
     extern "C" fn proxy_on_response_body(context: ContextId, size: usize, end: u32) -> u32 {
         with_vm(|vm| vm.response_body(context, size, end != 0)) as u32
+    }
+
+    extern "C" fn proxy_on_response_trailers(context: ContextId, _count: usize) -> u32 {
+        with_vm(|vm| vm.response_body(context, 0, true)) as u32
+    }
+
+    extern "C" fn proxy_on_log(context: ContextId) {
+        with_vm(|vm| vm.log(context));
     }
 
     extern "C" fn proxy_on_done(context: ContextId) -> u32 {

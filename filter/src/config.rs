@@ -5,15 +5,33 @@ use warmroute_core::exchange::Fallback;
 use warmroute_core::fleet::Fleet;
 use warmroute_core::request::id_hash;
 
+/// Where in Envoy the plugin runs.
+#[derive(Clone, Copy, Default, Deserialize, PartialEq, Eq)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Role {
+    /// In the listener's chain, where it picks.
+    #[default]
+    Listener,
+    /// In a cluster's chain, where it sees each try. It reads no other key.
+    Upstream,
+}
+
 /// Unknown keys are ignored, so that a newer `warmroute` can configure an older module.
 #[derive(Deserialize)]
 #[serde(default)]
 pub(crate) struct Config {
+    pub(crate) role: Role,
     /// Envoy's clusters for the agents, in order of preference.
     pub(crate) agents: Vec<String>,
     pub(crate) agent_token: Option<String>,
     pub(crate) module_sha256: String,
     pub(crate) header_only: bool,
+    /// Whether the host is known to show the body of a paused request.
+    pub(crate) pauses: bool,
+    /// Whether the pools' clusters run this module too, and their routes retry when it says so.
+    pub(crate) retries: bool,
+    /// Whether to refuse a request that fits no pool. By default, only with `paths`.
+    refuse: Option<bool>,
     pub(crate) filter_state: bool,
     /// The most of one body to hold. It must be below the listener's buffer limit.
     pub(crate) max_held_bytes: usize,
@@ -28,7 +46,11 @@ pub(crate) struct Config {
 impl Default for Config {
     fn default() -> Self {
         Self {
+            role: Role::Listener,
             agents: Vec::new(),
+            pauses: false,
+            retries: false,
+            refuse: None,
             agent_token: None,
             module_sha256: String::new(),
             header_only: false,
@@ -55,7 +77,11 @@ impl Config {
     /// Without a list of paths the filter is a guest in someone's route table, which may well know
     /// what to do with a request that fits no pool.
     pub(crate) fn fallback(&self) -> Fallback {
-        if self.paths.is_empty() { Fallback::HostRoutes } else { Fallback::HostBalancer }
+        if self.refuse.unwrap_or(!self.paths.is_empty()) {
+            Fallback::HostBalancer
+        } else {
+            Fallback::HostRoutes
+        }
     }
 }
 

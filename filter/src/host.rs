@@ -3,6 +3,11 @@
 use std::ops::Range;
 
 use warmroute_core::Millis;
+use warmroute_core::exchange::Answer;
+
+pub(crate) const UPSTREAM_ADDRESS: &str = "upstream\0address";
+/// The most of a buffer that is copied at once, because wasm memory never shrinks.
+const WINDOW: usize = 64 << 10;
 
 /// The host's name for a plugin or for one request.
 pub(crate) type ContextId = u32;
@@ -42,6 +47,8 @@ pub(crate) enum Flow {
     Continue = 0,
     /// Keep it, and go on showing the body.
     Pause = 1,
+    /// For a body: keep it, and stop reading from the client once the buffer is full.
+    PauseAndThrottle = 2,
 }
 
 /// The version of a shared value, for a write that must not overwrite another.
@@ -72,6 +79,8 @@ pub(crate) trait Host {
 
     fn enter(&self, context: ContextId) -> bool;
     fn buffer(&self, kind: Buffer, range: Range<usize>) -> Option<Vec<u8>>;
+    /// Envoy can replace only the start of a buffer, or add to its end.
+    fn set_buffer(&self, kind: Buffer, range: Range<usize>, bytes: &[u8]) -> bool;
     /// All of them in one call, which costs less than asking for a few by name.
     fn headers(&self, map: HeaderMap) -> Option<Headers>;
     fn header(&self, map: HeaderMap, name: &str) -> Option<Vec<u8>>;
@@ -80,12 +89,17 @@ pub(crate) trait Host {
     /// The segments of `path` are separated by NUL.
     fn property(&self, path: &str) -> Option<Vec<u8>>;
     fn set_property(&self, name: &str, value: &str);
-    /// Lets a paused request go on, once the running callback has returned.
-    fn resume_request(&self);
+    /// Lets a paused request or response go on, once the running callback has returned.
+    fn resume(&self, direction: HeaderMap);
     fn respond(&self, status: u16, details: &str, headers: &Headers, body: &str) -> bool;
 
     fn shared(&self, key: &str) -> Option<Shared>;
     fn set_shared(&self, key: &str, value: &[u8], cas: Cas) -> bool;
+
+    /// A queue whose every item wakes this plugin.
+    fn register_queue(&self, name: &str) -> Option<u32>;
+    fn add_to_queue(&self, queue: u32);
+    fn take_from_queue(&self, queue: u32);
 
     /// Opens the stream to the agent.
     fn open_stream(&self, target: &[u8], metadata: &Headers) -> Option<u32>;
@@ -97,16 +111,14 @@ pub(crate) trait Host {
     fn set_metric(&self, id: u32, value: u64);
 }
 
-impl dyn Host {
-    /// Gives `read` a part of a buffer in windows, because wasm memory never shrinks. Returns how
-    /// much of it could not be read.
+impl dyn Host + '_ {
+    /// Gives `read` a part of a buffer in windows. Returns how much of it could not be read.
     pub(crate) fn read_buffer(
         &self,
         kind: Buffer,
         range: Range<usize>,
         mut read: impl FnMut(&[u8]),
     ) -> usize {
-        const WINDOW: usize = 64 << 10;
         for at in range.clone().step_by(WINDOW) {
             match self.buffer(kind, at..range.end.min(at.saturating_add(WINDOW))) {
                 Some(bytes) => read(&bytes),
@@ -114,6 +126,50 @@ impl dyn Host {
             }
         }
         0
+    }
+
+    /// Replaces `span` of a buffer of `size` bytes. What comes before it has to pass through the
+    /// module, so a long buffer is turned over from its start to its end, a window at a time.
+    pub(crate) fn splice(
+        &self,
+        kind: Buffer,
+        size: usize,
+        span: Range<usize>,
+        bytes: &[u8],
+    ) -> bool {
+        if span.start <= WINDOW {
+            let before = self.whole_buffer(kind, span.start);
+            return match before {
+                Some(before) => self.set_buffer(kind, 0..span.end, &[&before, bytes].concat()),
+                None => false,
+            };
+        }
+        let append = |bytes: &[u8]| self.set_buffer(kind, usize::MAX..usize::MAX, bytes);
+        let turn_over = |length: usize| {
+            for at in (0..length).step_by(WINDOW) {
+                let window = 0..WINDOW.min(length - at);
+                let Some(moved) = self.buffer(kind, window.clone()) else { return false };
+                self.set_buffer(kind, window, &[]);
+                append(&moved);
+            }
+            true
+        };
+        if !turn_over(span.start) {
+            return false;
+        }
+        self.set_buffer(kind, 0..span.len(), &[]);
+        append(bytes);
+        turn_over(size.saturating_sub(span.end))
+    }
+
+    /// Answers the current request with JSON.
+    pub(crate) fn answer(&self, mut answer: Answer) -> bool {
+        answer.headers.push(("content-type", "application/json".to_owned()));
+        self.respond(answer.status, answer.code, &Headers::of(&answer.headers), &answer.body)
+    }
+
+    pub(crate) fn number_property(&self, path: &str) -> Option<u64> {
+        Some(u64::from_le_bytes(self.property(path)?.try_into().ok()?))
     }
 
     /// The first `size` bytes of a buffer. A host has no buffer at all where that is none.

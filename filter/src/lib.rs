@@ -4,6 +4,9 @@
 //! stay in step through a ring of changes in shared data. One of them, by a lease, holds the stream
 //! to the agent. No request waits for the network.
 //!
+//! The same module also runs in each cluster's upstream chain, where it lets Envoy retry a replica
+//! that fails before its first token.
+//!
 //! Only `abi` touches wasm. The rest calls a `Host`, and so also runs under plain `cargo test`.
 
 #![cfg(any(target_arch = "wasm32", test))]
@@ -19,14 +22,17 @@
 
 #[cfg(target_arch = "wasm32")]
 mod abi;
+mod access_log;
 mod config;
 mod host;
 mod link;
+mod pause_check;
 mod request;
 mod root;
 mod shared;
 mod stats;
 #[cfg(test)]
 mod tests;
+mod tries;
 mod vm;
 mod worker;

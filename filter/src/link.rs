@@ -22,6 +22,20 @@ const RETURN_EVERY: Millis = 1_000;
 const MAX_UNACKNOWLEDGED_BYTES: usize = 2 << 20;
 const MAX_UNACKNOWLEDGED_MESSAGES: usize = 256;
 
+/// Envoy's `GrpcService` for a cluster. A bare name will not do: Envoy first tries to read it as
+/// this message and aborts on some that happen to parse, and it sends the name as the authority,
+/// where the `|` in Istio's names is illegal.
+fn target(cluster: &str) -> Vec<u8> {
+    use prost::encoding::{bytes, string};
+    let is_illegal = |c: char| !(c.is_ascii_alphanumeric() || "-._".contains(c));
+    let authority = cluster.rsplit('|').next().unwrap_or(cluster).replace(is_illegal, "-");
+    let (mut envoy_grpc, mut service) = (Vec::new(), Vec::new());
+    string::encode(1, &cluster.to_owned(), &mut envoy_grpc);
+    string::encode(2, &authority, &mut envoy_grpc);
+    bytes::encode(1, &envoy_grpc, &mut service);
+    service
+}
+
 struct Stream {
     host: Rc<dyn Host>,
     token: u32,
@@ -41,8 +55,8 @@ impl Stream {
         let (host, config) = (&*worker.host, &worker.config);
         let bearer =
             config.agent_token.as_ref().map(|it| ("authorization", format!("Bearer {it}")));
-        let token = host
-            .open_stream(config.agents.get(agent)?.as_bytes(), &Headers::of(bearer.as_slice()))?;
+        let token =
+            host.open_stream(&target(config.agents.get(agent)?), &Headers::of(bearer.as_slice()))?;
         let mut stream = Self {
             host: Rc::clone(&worker.host),
             token,
@@ -124,6 +138,8 @@ pub(crate) struct Link {
     waiting_since: Millis,
     wait: Millis,
     back_off: Millis,
+    /// Whether the log says that no agent can be reached.
+    has_complained: bool,
 }
 
 impl Link {
@@ -166,7 +182,7 @@ impl Link {
         if let Some(stream) = self.attempt.take_if(|stream| stream.token == token) {
             let name = worker.config.agents.get(stream.agent).map_or("", String::as_str);
             worker.host.log(Level::Info, &format!("warmroute: connected to the agent at {name}"));
-            self.active = Some(stream);
+            (self.active, self.has_complained) = (Some(stream), false);
             (self.next_agent, self.back_off) = (0, 0);
             (self.waiting_since, self.wait) = (now, RETURN_EVERY);
             worker.relay.get_or_insert_default();
@@ -222,6 +238,13 @@ impl Link {
             0
         } else {
             self.back_off = (self.back_off * 2).clamp(FIRST_BACK_OFF, LONGEST_BACK_OFF);
+            // By now it is more than an agent that is still starting.
+            if self.back_off == LONGEST_BACK_OFF && !self.has_complained {
+                self.has_complained = true;
+                let clusters = worker.config.agents.join(", ");
+                let text = format!("warmroute: cannot reach an agent at {clusters}; still trying");
+                worker.host.log(Level::Warn, &text);
+            }
             // Jitter keeps many gateways from returning to a restarted agent at once.
             worker.random.u64(self.back_off / 2..=self.back_off)
         };

@@ -1,17 +1,19 @@
 //! One configured plugin: its timer, and the duties of the one that holds the lease.
 
 use warmroute_core::Millis;
+use warmroute_core::exchange::RetryPlan;
 
 use crate::host::ContextId;
 use crate::link::Link;
-use crate::request::Requests;
+use crate::request::{Caller, Requests};
 use crate::shared::checkpoint;
 use crate::shared::lease::Lease;
 use crate::worker::Worker;
 
 const TICK: Millis = 100;
-/// Other gateways learn of our picks on the lease holder's tick, and herd until they do.
-const TICK_WITH_PEERS: Millis = 5;
+/// While requests wait, since backlogs drain by the clock; and for the lease holder while there are
+/// other gateways, which learn of our picks on its tick and herd until they do.
+const FAST_TICK: Millis = 5;
 
 /// What only the lease holder does.
 struct Duties {
@@ -41,6 +43,12 @@ impl Root {
         let worker = &mut self.worker;
         let now = worker.host.now();
         let due = worker.tick(now);
+        for id in worker.pause_check.overdue(now) {
+            if let Some(exchange) = self.requests.exchange_mut(id) {
+                exchange.stop_reading(&mut worker.router, now);
+            }
+        }
+        self.requests.dispatch(Caller::Root(self.id), worker, now);
         if self.lease.hold(&*worker.host, now) {
             let duties = (self.duties).get_or_insert_with(|| Duties {
                 link: Link::default(),
@@ -62,6 +70,32 @@ impl Root {
         self.set_tick_period();
     }
 
+    /// Another worker has freed room.
+    pub(crate) fn woken(&mut self, queue: u32) {
+        self.worker.wake.woken(&*self.worker.host, queue);
+        let now = self.worker.host.now();
+        self.requests.dispatch(Caller::Root(self.id), &mut self.worker, now);
+    }
+
+    fn request_of(&self, plan: &RetryPlan) -> Option<ContextId> {
+        plan.request_of(self.worker.router.writer())?.try_into().ok()
+    }
+
+    pub(crate) fn is_stalled(&self, plan: &RetryPlan, now: Millis) -> bool {
+        let exchange = self.request_of(plan).and_then(|id| self.requests.exchange(id));
+        exchange.is_some_and(|exchange| exchange.is_stalled(&self.worker.router, now))
+    }
+
+    /// Moves a request's charge as soon as a try fails, and not only once another has answered.
+    pub(crate) fn try_failed(&mut self, plan: &RetryPlan) {
+        if let Some(exchange) = self.request_of(plan).and_then(|id| self.requests.exchange_mut(id))
+        {
+            let now = self.worker.host.now();
+            exchange.tried(plan, &mut self.worker.router, now);
+            self.worker.share(now);
+        }
+    }
+
     pub(crate) fn with_link(&mut self, act: impl FnOnce(&mut Link, &mut Worker, Millis)) {
         let Some(Duties { link, .. }) = &mut self.duties else { return };
         let (was_connected, now) = (link.is_connected(), self.worker.host.now());
@@ -69,6 +103,7 @@ impl Root {
         if link.is_connected() != was_connected {
             self.worker.stats.agent_connected.set(link.is_connected().into());
         }
+        self.requests.dispatch(Caller::Root(self.id), &mut self.worker, now);
         self.set_tick_period();
     }
 
@@ -80,9 +115,10 @@ impl Root {
         self.requests
     }
 
-    fn set_tick_period(&mut self) {
+    pub(crate) fn set_tick_period(&mut self) {
         let has_peers = self.duties.as_ref().is_some_and(|duties| duties.link.has_peers());
-        let period = if has_peers { TICK_WITH_PEERS } else { TICK };
+        let is_holding = self.worker.router.waiting() > 0 || self.requests.has_unsent_answers();
+        let period = if has_peers || is_holding { FAST_TICK } else { TICK };
         if period != self.tick_period && self.worker.host.set_tick_period(period) {
             self.tick_period = period;
         }

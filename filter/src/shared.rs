@@ -7,6 +7,7 @@ pub(crate) mod lease;
 pub(crate) mod outbox;
 pub(crate) mod ring;
 pub(crate) mod snapshot;
+pub(crate) mod wake;
 
 use crate::host::{Cas, Host};
 

@@ -3,20 +3,23 @@
 use std::rc::Rc;
 
 use prost::Message;
-use warmroute_core::change::Change;
-use warmroute_core::exchange::{Dispatch, Exchange};
+use warmroute_core::exchange::{Dispatch, End, Exchange};
 use warmroute_core::fleet::ReplicaId;
 use warmroute_core::observation::Signals;
 use warmroute_core::request::id_hash;
 use warmroute_core::router::Router;
+use warmroute_core::update::Update;
 use warmroute_core::{Millis, elapsed};
-use warmroute_wire::{append_change, decode_change, encode_change, encode_record, v1};
+use warmroute_wire::{append_change, decode_update, encode_record, encode_update, v1};
 
+use crate::access_log;
 use crate::config::Config;
 use crate::host::{Cas, Host};
+use crate::pause_check::PauseCheck;
 use crate::shared::outbox::Records;
 use crate::shared::ring::{Cursor, Entry, EntryKind};
 use crate::shared::snapshot::{self, Snapshot};
+use crate::shared::wake::Wake;
 use crate::shared::{self, checkpoint, take_u64};
 use crate::stats::Stats;
 
@@ -50,9 +53,13 @@ pub(crate) struct Worker {
     pub(crate) records: Records,
     pub(crate) stats: Stats,
     pub(crate) random: fastrand::Rng,
+    pub(crate) pause_check: PauseCheck,
+    pub(crate) wake: Wake,
     cursor: Cursor,
     /// Ring entries that have been applied here and are yet to be appended.
     entries: Vec<u8>,
+    /// Whether any of them may let a waiting request go.
+    has_freed_room: bool,
     started: bool,
     /// Whether the fleet in use is one that the agent sent under another configuration.
     fleet_is_inherited: bool,
@@ -74,6 +81,8 @@ impl Worker {
         let mut router = Router::new(random.u64(..));
         router.set_fleet(config.fleet.clone(), now);
         Self {
+            pause_check: PauseCheck::new(config.pauses),
+            wake: Wake::default(),
             config,
             router,
             relay: None,
@@ -82,6 +91,7 @@ impl Worker {
             random,
             cursor: Cursor::new(),
             entries: Vec::new(),
+            has_freed_room: false,
             started: false,
             fleet_is_inherited: false,
             fleet_version: 0,
@@ -127,7 +137,7 @@ impl Worker {
     }
 
     fn read_ring(&mut self) -> Replaced {
-        let Self { host, cursor, router, relay, ticked_at, fleet_version, .. } = self;
+        let Self { host, cursor, router, relay, ticked_at, fleet_version, wake, .. } = self;
         let mut replaced = Replaced::default();
         cursor.catch_up(&**host, |entry| match entry.kind {
             EntryKind::Local | EntryKind::Remote => {
@@ -136,8 +146,8 @@ impl Worker {
                     *ticked_at = entry.at;
                     router.advance(entry.at);
                 }
-                if let Some(change) = decode_change(entry.payload) {
-                    router.apply(&change, entry.at);
+                if let Some(update) = decode_update(entry.payload) {
+                    router.update(&update, entry.at);
                 }
                 if entry.kind == EntryKind::Local {
                     queue_for_agent(relay, entry.payload);
@@ -148,6 +158,11 @@ impl Worker {
                 let mut words = entry.payload;
                 if let Some((replica, epoch)) = take_u64(&mut words).zip(take_u64(&mut words)) {
                     router.enter_epoch(ReplicaId(replica), epoch, entry.at);
+                }
+            }
+            EntryKind::Sleeper => {
+                if let Ok(queue) = entry.payload.try_into() {
+                    wake.note_sleeper(u32::from_le_bytes(queue));
                 }
             }
             EntryKind::Fleet => replaced.fleet = true,
@@ -187,50 +202,93 @@ impl Worker {
     }
 
     fn observe(&mut self, observations: Snapshot<v1::Observations>) {
-        self.heard_at = Some(observations.received_at);
-        self.router.observe(&Vec::<Signals>::from(observations.message), observations.received_at);
+        let Snapshot { received_at, mut message, .. } = observations;
+        let estimates = message.estimates.take().unwrap_or_default();
+        self.heard_at = Some(received_at);
+        self.router.observe(&Vec::<Signals>::from(message), received_at);
+        self.router.set_estimates(&estimates.into(), received_at);
     }
 
     /// The next request that can stop waiting, with its charge already known to the other VMs.
+    /// Appending that to the ring is what takes its place: if another VM wrote first, we pick again.
     pub(crate) fn dispatch(&mut self, now: Millis) -> Option<Dispatch> {
-        if self.router.waiting() == 0 {
-            return None;
+        for attempts_left in (0..APPEND_ATTEMPTS).rev() {
+            // Nothing slow may come between catching up and appending, or we would often lose.
+            if self.router.waiting() > 0 {
+                self.catch_up();
+            }
+            let Some(offer) = self.router.offer(now) else { break };
+            self.take_updates(now);
+            let (earlier, payloads) =
+                (self.entries.len(), offer.updates().iter().map(encode_update));
+            let payloads = Vec::from_iter(payloads);
+            for payload in &payloads {
+                Entry { kind: EntryKind::Local, at: now, payload }.write(&mut self.entries);
+            }
+            let is_ours = self.entries.is_empty() || self.cursor.append(&*self.host, &self.entries);
+            if !is_ours && attempts_left > 0 {
+                self.entries.truncate(earlier);
+                continue;
+            }
+            self.stats.sharing_failures.add((!is_ours).into());
+            self.entries.clear();
+            payloads.iter().for_each(|payload| queue_for_agent(&mut self.relay, payload));
+            return self.router.accept(offer, now);
         }
-        // Nothing slow may come between catching up and sharing, or two workers pick blind.
-        self.catch_up();
-        let dispatch = self.router.dispatch(now);
+        if self.router.waiting() > 0
+            && let Some(queue) = self.wake.fall_asleep(&*self.host)
+        {
+            let payload = &queue.to_le_bytes();
+            Entry { kind: EntryKind::Sleeper, at: now, payload }.write(&mut self.entries);
+        }
         self.share(now);
-        dispatch
+        None
     }
 
     /// Releases a request, and queues its record.
-    pub(crate) fn end(&mut self, mut exchange: Exchange) {
-        let now = self.host.now();
-        let record = exchange.end(&mut self.router, now, now.wrapping_add(self.unix_offset));
+    pub(crate) fn end(&mut self, mut exchange: Exchange, end: End, now: Millis) {
+        let record = exchange.end(end, &mut self.router, now, now.wrapping_add(self.unix_offset));
         self.share(now);
         if let Some(record) = record {
+            if self.config.filter_state {
+                access_log::publish(&*self.host, &record);
+            }
             let dropped = self.records.push(&encode_record(record));
             self.stats.records_dropped.add(dropped);
         }
     }
 
-    /// Passes our own changes to the other VMs.
+    /// Passes our own updates to the other VMs.
     pub(crate) fn share(&mut self, now: Millis) {
-        for change in self.router.updates() {
-            write_change(&change, now, &mut self.entries, &mut self.relay);
-        }
+        self.take_updates(now);
         self.append_entries();
     }
 
-    fn append_entries(&mut self) {
-        for _ in 0..APPEND_ATTEMPTS {
-            if self.entries.is_empty() || self.cursor.append(&*self.host, &self.entries) {
-                return self.entries.clear();
-            }
-            self.catch_up();
+    fn take_updates(&mut self, at: Millis) {
+        for update in self.router.updates() {
+            let payload = &encode_update(&update);
+            Entry { kind: EntryKind::Local, at, payload }.write(&mut self.entries);
+            queue_for_agent(&mut self.relay, payload);
+            self.has_freed_room |= frees_room(&update);
         }
-        self.stats.sharing_failures.add(1);
-        self.entries.clear();
+    }
+
+    fn append_entries(&mut self) {
+        let mut attempts = 0;
+        while !self.entries.is_empty() {
+            if self.cursor.append(&*self.host, &self.entries) {
+                self.entries.clear();
+            } else if attempts == APPEND_ATTEMPTS {
+                self.stats.sharing_failures.add(1);
+                self.entries.clear();
+            } else {
+                attempts += 1;
+                self.catch_up();
+            }
+        }
+        if std::mem::take(&mut self.has_freed_room) {
+            self.wake.wake_others(&*self.host);
+        }
     }
 
     /// Applies a message from the agent, and passes it to the other VMs.
@@ -244,8 +302,9 @@ impl Worker {
             self.router.set_fleet(fleet.message.into(), now);
         }
         for payload in &message.changes {
-            if let Some(change) = decode_change(payload) {
-                self.router.apply(&change, now);
+            if let Some(update) = decode_update(payload) {
+                self.router.update(&update, now);
+                self.has_freed_room |= frees_room(&update);
                 Entry { kind: EntryKind::Remote, at: now, payload }.write(&mut self.entries);
             }
         }
@@ -334,10 +393,8 @@ impl Worker {
     }
 }
 
-fn write_change(change: &Change, at: Millis, entries: &mut Vec<u8>, relay: &mut Option<Vec<u8>>) {
-    let payload = &encode_change(change);
-    Entry { kind: EntryKind::Local, at, payload }.write(entries);
-    queue_for_agent(relay, payload);
+fn frees_room(update: &Update) -> bool {
+    matches!(update, Update::Prefilled { .. } | Update::Ended(_))
 }
 
 fn queue_for_agent(relay: &mut Option<Vec<u8>>, change: &[u8]) {

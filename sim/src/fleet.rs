@@ -7,8 +7,8 @@ mod rivals;
 mod run;
 mod warmroute;
 
-use warmroute_core::change::Change;
 use warmroute_core::settings::{Settings, Weights};
+use warmroute_core::update::Update;
 
 use self::prompt::Prompt;
 use crate::engine::{Costs, Engine, Token};
@@ -135,11 +135,11 @@ trait Picker {
     /// Reads the engines' metrics and lets time pass. Returns when to do so again, if ever.
     fn scrape(&mut self, engines: &[Engine], now: Micros) -> Option<Micros>;
     /// What it has to tell the other gateways since the last call.
-    fn take_changes(&mut self) -> Vec<Change> {
+    fn take_changes(&mut self) -> Vec<Update> {
         Vec::new()
     }
     /// Takes in what another gateway told.
-    fn hear(&mut self, _: &[Change], _now: Micros) {}
+    fn hear(&mut self, _: &[Update], _now: Micros) {}
 }
 
 /// A workload made ready to run under any rule and at any rate.

@@ -9,14 +9,16 @@ pub(crate) mod watcher;
 
 use std::collections::HashSet;
 use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use tokio::sync::watch;
-use warmroute_core::change::Change;
+use warmroute_core::estimates::Estimates;
 use warmroute_core::observation::Signals;
 use warmroute_core::router::Router;
+use warmroute_core::update::Update;
 
 use self::backlog::Backlog;
 pub(crate) use self::session::routes;
@@ -52,6 +54,7 @@ struct Link {
 /// Every routing target's signals, with ages as of `taken`.
 struct SignalsSnapshot {
     signals: Vec<Signals>,
+    estimates: Estimates,
     taken: Instant,
 }
 
@@ -60,15 +63,22 @@ pub(crate) struct Hub {
     snapshot: watch::Sender<Arc<SignalsSnapshot>>,
     /// Whether the picker or the probe reads the merged view.
     has_local_reader: bool,
+    /// Whether the picker has placed requests, as a gateway does.
+    picker_is_used: AtomicBool,
 }
 
 impl Hub {
     pub(crate) fn new(has_local_reader: bool) -> Self {
-        let snapshot = SignalsSnapshot { signals: Vec::new(), taken: Instant::now() };
+        let snapshot = SignalsSnapshot {
+            signals: Vec::new(),
+            estimates: Estimates::default(),
+            taken: Instant::now(),
+        };
         Self {
             links: Mutex::default(),
             snapshot: watch::Sender::new(snapshot.into()),
             has_local_reader,
+            picker_is_used: AtomicBool::new(false),
         }
     }
 
@@ -82,11 +92,15 @@ impl Hub {
         gateways
     }
 
+    pub(crate) fn note_picker_used(&self) {
+        self.picker_is_used.store(true, Ordering::Relaxed);
+    }
+
     /// Tells every gateway of changes that the agent's own router has made.
-    pub(crate) fn share(&self, changes: &[Change]) {
+    pub(crate) fn share(&self, changes: &[Update]) {
         if !changes.is_empty() && !lock(&self.links).is_empty() {
             let encoded: Vec<Bytes> =
-                changes.iter().map(|change| warmroute_wire::encode_change(change).into()).collect();
+                changes.iter().map(|change| warmroute_wire::encode_update(change).into()).collect();
             self.relay(None, &encoded);
         }
     }
@@ -123,12 +137,23 @@ impl Hub {
 
 /// Gives the latest signals to the agent's router and to every gateway.
 pub(crate) fn publish_signals(state: &State) {
-    let mut signals = Vec::new();
+    let (mut signals, mut reports) = (Vec::new(), Vec::new());
     for replica in state.replicas() {
         replica.add_signals(&mut signals);
+        reports.extend(replica.engine_reports());
     }
-    state.router().observe(&signals, state.now());
-    state.hub.snapshot.send_replace(Arc::new(SignalsSnapshot { signals, taken: Instant::now() }));
+    let picker = state.hub.picker_is_used.load(Ordering::Relaxed);
+    let gateways = state.hub.gateways().len() as u32 + u32::from(picker);
+    let estimates = state.act(|router, now| {
+        router.observe(&signals, now);
+        reports.iter().for_each(|(replica, report)| router.note_engine(*replica, report, now));
+        router.estimates(gateways)
+    });
+    state.hub.snapshot.send_replace(Arc::new(SignalsSnapshot {
+        signals,
+        estimates,
+        taken: Instant::now(),
+    }));
 }
 
 /// Publishes signals each scrape period, and sooner when one of them cannot wait.
@@ -144,7 +169,7 @@ pub(crate) async fn keep_publishing(state: Arc<State>) {
 /// Lets the agent's router expire silent writers, and send the picker's heartbeats.
 pub(crate) async fn keep_time(state: Arc<State>) {
     loop {
-        state.act(Router::tick);
+        state.act(Router::advance);
         tokio::time::sleep(ROUTER_TICK).await;
     }
 }

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 use warmroute_config::Backend;
+use warmroute_core::estimates::EngineReport;
 use warmroute_core::fleet::ReplicaId;
 use warmroute_core::observation::{Health, RankLoad, Signals};
 use warmroute_engines::kv_events::KvIndex;
@@ -159,12 +160,10 @@ impl WatchedReplica {
 
     /// For how long, up to its last good scrape, the engine's own figures have shown no progress,
     /// idle time included. `None` for an engine whose figures can stand still while it works.
-    #[allow(dead_code, reason = "the hub does not pass it on yet")]
     pub(crate) fn still_ms(&self, rank: Option<u32>) -> Option<u64> {
         lock(&self.history).last_good.as_ref()?.report.detail(rank).still.map(millis)
     }
 
-    #[allow(dead_code, reason = "the hub does not pass it on yet")]
     pub(crate) fn cache_report(&self, rank: Option<u32>) -> CacheReport {
         let history = lock(&self.history);
         let Some(GoodScrape { report, .. }) = &history.last_good else {
@@ -243,6 +242,19 @@ impl WatchedReplica {
             index.note_restart(last_seen.into());
         }
         self.scraped.notify_waiters();
+    }
+
+    /// What the core learns from, for each of its routing targets.
+    pub(crate) fn engine_reports(&self) -> Vec<(ReplicaId, EngineReport)> {
+        let ranks = Vec::from_iter(lock(&self.history).profile.targets());
+        let report = |rank| {
+            let (cache, mut report) = (self.cache_report(rank), EngineReport::default());
+            (report.gpu_tokens, report.still_ms) = (cache.gpu_tokens, self.still_ms(rank));
+            report.prompt_tokens_total = cache.prompt_tokens_total;
+            report.hit_tokens_total = cache.hit_tokens_total;
+            (ReplicaId::of(&self.endpoint, rank), report)
+        };
+        ranks.into_iter().map(report).collect()
     }
 
     /// Adds the signals of each of its routing targets.

@@ -10,7 +10,7 @@ use tokio::time::{Instant, timeout};
 use tonic::Status;
 use warmroute_config::Config;
 use warmroute_core::Millis;
-use warmroute_core::change::Change;
+use warmroute_core::decision::DecisionRecord;
 use warmroute_core::fleet::Fleet;
 use warmroute_core::router::Router;
 use warmroute_problems::{Problems, Reporter};
@@ -73,12 +73,17 @@ impl State {
     }
 
     /// Makes changes of the agent's own. They are shared under the lock, which keeps them in order.
-    pub(crate) fn act<T>(&self, act: impl FnOnce(&mut Router, Millis, &mut Vec<Change>) -> T) -> T {
+    pub(crate) fn act<T>(&self, act: impl FnOnce(&mut Router, Millis) -> T) -> T {
         let mut router = self.router();
-        let mut changes = Vec::new();
-        let result = act(&mut router, self.now(), &mut changes);
-        self.hub.share(&changes);
+        let result = act(&mut router, self.now());
+        self.hub.share(&Vec::from_iter(router.updates()));
         result
+    }
+
+    /// Learns from a request that has ended on any gateway, and keeps its record.
+    pub(crate) fn record(&self, gateway: &Arc<str>, record: DecisionRecord) {
+        self.router().learn(&record, self.now());
+        self.decisions.record(gateway, record);
     }
 
     /// The router's clock.

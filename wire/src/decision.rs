@@ -21,7 +21,7 @@ mirror_struct!(Usage: prompt_tokens, cached_tokens, cached_blocks, output_tokens
 mirror_struct!(CostInputs: uncached_tokens, discounted_tokens, pending_tokens, requests,
     resident_tokens, recent_tokens, kv_usage, adapter_missing, share);
 mirror_struct!(Evidence: streamed, text_bytes, predicted_tokens, known_tokens, known_age_tokens,
-    backlog_tokens, output_tokens, returned_after_ms; id: replica);
+    backlog_tokens, output_tokens, returned_after_ms, fresher_tokens; id: replica);
 mirror_optional_enum!(outcome_to_wire, outcome_from_wire, Outcome as Ending:
     Served, Rejected, Busy, Refused, Failed, Stalled, Abandoned, Bypassed);
 mirror_optional_enum!(wait_to_wire, wait_from_wire, WaitReason as WaitReason:

@@ -1,6 +1,7 @@
 //! The fleet and its signals.
 
 use warmroute_core::admission::{Admission, Class, Tenant};
+use warmroute_core::estimates::{Estimates, PoolEstimate, ReplicaEstimate};
 use warmroute_core::fleet::{Fleet, Pool, Replica, ReplicaId, Role};
 use warmroute_core::observation::{Health, Signals};
 use warmroute_core::request::Api;
@@ -15,6 +16,10 @@ mirror_struct!(Pool: id, model, aliases, adapters, catch_all, prefill_sidecar, u
     served_name, cold_start_wait_ms; each: replicas);
 mirror_struct!(Admission: enabled, max_wait_ms, wait_at_limit, trust_tenant_headers;
     each: classes, tenants);
+mirror_struct!(Estimates: gateways; each: replicas, pools);
+mirror_struct!(ReplicaEstimate: horizon_tokens, gpu_tokens, prefill_speed, ms_per_token, still_ms;
+    id: replica);
+mirror_struct!(PoolEstimate: pool, tokens_per_byte, return_share, return_ms);
 mirror_struct!(Class: name, priority, max_wait_ms, shed);
 mirror_struct!(Tenant: name, key_digests, weight, class, models, max_requests);
 
@@ -68,6 +73,7 @@ impl From<Replica> for v1::Replica {
             weight: replica.weight,
             served_models: replica.served_models,
             context_length: replica.context_length,
+            needs_prefiller: replica.needs_prefiller,
             cordoned: replica.cordoned,
         }
     }
@@ -89,6 +95,7 @@ impl From<v1::Replica> for Replica {
             weight: replica.weight,
             served_models: replica.served_models,
             context_length: replica.context_length,
+            needs_prefiller: replica.needs_prefiller,
             cordoned: replica.cordoned || is_too_new,
         }
     }
@@ -178,7 +185,7 @@ impl From<v1::Signals> for Signals {
 
 impl From<Vec<Signals>> for v1::Observations {
     fn from(signals: Vec<Signals>) -> Self {
-        Self { signals: convert_all(signals) }
+        Self { signals: convert_all(signals), estimates: None }
     }
 }
 

@@ -81,10 +81,12 @@ mod batch;
 mod change;
 mod decision;
 mod fleet;
+mod update;
 
 pub use batch::{append_change, append_record, holds_only_records};
 pub use change::{decode_change, encode_change};
 pub use decision::{decode_record, encode_record};
+pub use update::{decode_update, encode_update};
 
 /// The generated messages.
 #[expect(missing_docs, reason = "the core's namesakes carry the documentation")]

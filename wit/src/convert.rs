@@ -46,7 +46,7 @@ variants!(Reason => wit::Reason:
 
 fields!(replica: wit::Replica => Replica:
     endpoint, rank, backend_ref, engine, role, weight, served_models, context_length, cordoned
-    { apis: each(replica.apis) });
+    { apis: each(replica.apis), ..Replica::default() });
 fields!(pool: wit::Pool => Pool: aliases, adapters, catch_all, prefill_sidecar
     { id: pool_id(&pool.model), model: pool.model, replicas: each(pool.replicas),
       ..Pool::default() });

@@ -18,7 +18,7 @@ use std::rc::Rc;
 
 use warmroute_core::Millis;
 use warmroute_core::decision::Decision;
-use warmroute_core::exchange::{Exchange, ReplyEvent};
+use warmroute_core::exchange::{End, Exchange, ReplyEvent, Response};
 use warmroute_core::fleet::Fleet;
 use warmroute_core::pick::{Pick, Query};
 use warmroute_core::request::{Usage, id_hash};
@@ -130,8 +130,8 @@ impl pick::GuestFlight for FlightHandle {
     }
 
     fn responded(&self, endpoint: Option<String>, status: u16, now: Millis) {
-        let endpoint = endpoint.as_deref();
-        self.act(now, |exchange, router| exchange.responded(endpoint, status, router, now));
+        let response = Response::new(endpoint.as_deref(), status);
+        self.act(now, |exchange, router| exchange.responded(&response, router, now));
     }
 
     fn first_token(&self, now: Millis) {
@@ -144,7 +144,12 @@ impl pick::GuestFlight for FlightHandle {
 
     fn finish(&self, prompt_tokens: Option<u32>, now: Millis) {
         self.on_reply(ReplyEvent::Usage(Usage { prompt_tokens, ..Usage::default() }), now);
-        self.act(now, |exchange, router| exchange.end(router, now, now));
+        // There is no agent, so this router learns by itself.
+        self.act(now, |exchange, router| {
+            if let Some(record) = exchange.end(End::Complete, router, now, now) {
+                router.learn(&record, now);
+            }
+        });
     }
 }
 

@@ -1,41 +1,49 @@
-//! One request's charge, from its pick to its end. It is made when the replica is known, moved if
-//! Envoy retried elsewhere, and released once, however the request ends.
+//! One request from its pick to its end. It is charged when its replica is known, moved if Envoy
+//! tried another, and released once, however it ends.
 //!
 //! An [`Exchange`](super::Exchange) drives a flight. The public methods are for callers that do so
 //! themselves: each applies its changes to the router and adds them to `out`, to be shared.
 
-use super::Route;
-use crate::change::{Change, Charge, Outcome, Ticket};
+mod charges;
+mod outcome;
+
+use self::charges::Booking;
+use super::{End, Response, Route};
+use crate::change::Change;
 use crate::decision::{Decision, DecisionRecord, Served};
-use crate::fleet::ReplicaId;
+use crate::outcome::Outcome;
 use crate::pick::{Pick, Placement};
 use crate::request::Usage;
 use crate::router::Router;
-use crate::routing::route::Target;
 use crate::state::index::Key;
+use crate::update::{Ended, Update};
 use crate::{Millis, elapsed, headers};
 
-/// With less than this to compute, time to first token says little about prefill speed.
-const LEAST_TIMED_TOKENS: u64 = 1_024;
-
-/// A charge on one replica.
-#[derive(Clone, Copy, Debug)]
-struct Booking {
-    ticket: Ticket,
-    replica: ReplicaId,
-    at: Millis,
-    /// Tokens that the replica had to compute before this request's first, its own included.
-    backlog: u64,
+/// What is known of a request before it is sent.
+#[derive(Debug, Default)]
+pub(crate) struct Origin {
+    /// With its wait, tenant and class filled in.
+    pub(super) record: DecisionRecord,
+    pub(super) tenant: u64,
+    /// Whether the replica will have all that it needs as soon as it is sent.
+    pub(super) is_whole: bool,
 }
 
 /// A request in flight.
 #[derive(Debug)]
 pub struct Flight {
-    placement: Option<Placement>,
-    record: DecisionRecord,
+    pub(super) placement: Option<Placement>,
+    pub(super) record: DecisionRecord,
+    /// When it had been read.
     started_at: Millis,
+    tenant: u64,
+    is_whole: bool,
     booking: Option<Booking>,
     remote_prefill: Option<Booking>,
+    /// The status that an error inside the reply stands for.
+    pub(super) error: Option<u16>,
+    /// Whether the response is the gateway's own.
+    host_answered: bool,
 }
 
 impl Flight {
@@ -64,6 +72,13 @@ impl Flight {
             set(headers::TELEMETRY_AGE, &age.to_string());
         }
         set(headers::REASON, decision.reason.as_str());
+        set(headers::QUEUE_MS, &self.record.queue_ms.to_string());
+        if let Some(reason) = self.record.wait_reason {
+            set(headers::QUEUE_REASON, reason.as_str());
+        }
+        if decision.shadow {
+            set(headers::SHADOW, "true");
+        }
     }
 
     /// The response's headers arrived, from `endpoint` if any replica was reached.
@@ -75,7 +90,8 @@ impl Flight {
         now: Millis,
         out: &mut Vec<Change>,
     ) {
-        router.sharing_into(out, |router| self.on_response(router, endpoint, status, now));
+        let response = Response::new(endpoint, status);
+        router.sharing_into(out, |router| self.on_response(router, &response, now));
     }
 
     /// The reply's first token arrived. Engines send headers before prefill ends, so only this
@@ -89,15 +105,20 @@ impl Flight {
         router.sharing_into(out, |router| self.on_stored(router, response, now));
     }
 
-    /// The request ended. The caller adds its ids and wall-clock time to the record.
+    /// The request ended, and the router learns from it. The caller adds its ids and wall-clock time
+    /// to the record.
     pub fn finish(
-        self,
+        mut self,
         router: &mut Router,
         usage: Usage,
         now: Millis,
         out: &mut Vec<Change>,
     ) -> DecisionRecord {
-        router.sharing_into(out, |router| self.land(router, usage, now))
+        self.record.evidence.output_tokens = usage.output_tokens.unwrap_or(0);
+        let record =
+            router.sharing_into(out, |router| self.land(router, End::Complete, usage, now));
+        router.learn(&record, now);
+        record
     }
 
     pub(super) fn route(&self) -> Option<&Route> {
@@ -105,192 +126,137 @@ impl Flight {
     }
 
     pub(super) fn is_streamed(&self) -> bool {
-        self.placement.as_ref().is_some_and(|placement| placement.streaming)
+        self.record.evidence.streamed
     }
 
-    /// A flight whose first changes are added to `changes` and not yet applied.
+    /// A flight, and the updates that will start it.
     pub(super) fn plan(
         router: &mut Router,
         pick: Pick,
+        origin: Origin,
         now: Millis,
-        changes: &mut Vec<Change>,
-    ) -> Self {
+    ) -> (Self, Vec<Update>) {
         let Pick { decision, placement, .. } = pick;
+        let Origin { mut record, tenant, is_whole } = origin;
+        record.decision = decision;
+        if let Some(placement) = &placement {
+            let evidence = &mut record.evidence;
+            (evidence.streamed, evidence.text_bytes) = (placement.streaming, placement.text_bytes);
+            evidence.returned_after_ms = evidence.returned_after_ms.or(placement.returned_after_ms);
+        }
         let mut flight = Self {
             placement,
-            record: DecisionRecord { decision, ..DecisionRecord::default() },
-            started_at: now,
+            started_at: now.saturating_sub(record.queue_ms),
+            record,
+            tenant,
+            is_whole,
             booking: None,
             remote_prefill: None,
+            error: None,
+            host_answered: false,
         };
-        if let Some(picked) = flight.route().and_then(Route::picked) {
-            flight.book(router, picked, now, changes);
-            flight.book_prefiller(router, now, changes);
-        }
-        flight
+        let picked = flight.route().and_then(Route::picked);
+        let mut updates = picked.map(|it| flight.book(router, it, false)).unwrap_or_default();
+        flight.book_prefiller(router, &mut updates);
+        (flight, updates)
     }
 
     pub(super) fn launch(router: &mut Router, pick: Pick, now: Millis) -> Self {
-        let mut changes = Vec::new();
-        let flight = Self::plan(router, pick, now, &mut changes);
-        changes.into_iter().for_each(|change| router.commit(change, now));
-        flight.expect_silent_prefill(router);
+        let (flight, updates) = Self::plan(router, pick, Origin::default(), now);
+        updates.into_iter().for_each(|update| router.commit(update, now));
         flight
     }
 
-    /// A reply that is not streamed shows no first token, so its pending tokens drain by the clock.
-    pub(super) fn expect_silent_prefill(&self, router: &mut Router) {
-        if let Some(booking) = self.remote_prefill.or(self.booking)
-            && !self.is_streamed()
-        {
-            router.drain_by_clock(booking.ticket, booking.replica, booking.at);
-        }
+    /// The endpoint that has the charge.
+    pub(super) fn endpoint(&self) -> Option<&str> {
+        Some(&self.route()?.member(self.booking?.member)?.replica.endpoint)
     }
 
     pub(super) fn on_response(
         &mut self,
         router: &mut Router,
-        endpoint: Option<&str>,
-        status: u16,
+        response: &Response<'_>,
         now: Millis,
     ) {
+        let Response { endpoint, status, from_host, was_retried } = *response;
         self.record.status = Some(status);
+        self.host_answered = from_host;
+        // The last try's failure has been booked, and no other followed it.
+        let last_failed = self.record.attempts.last().map(|last| last.endpoint.as_str());
+        let is_last_try = endpoint.is_some() && last_failed == endpoint;
+        if is_last_try || from_host && (last_failed.is_some() || endpoint.is_none()) {
+            self.cancel(router, now);
+        }
         let Some(endpoint) = endpoint else { return };
-        let target = self.route().and_then(|route| route.target_at(endpoint));
-        let member = target.and_then(|target| self.route()?.member(target.member));
-        let (replica, described) = (member.map(|it| it.id), member.map(|it| &it.replica));
+        if is_last_try && !from_host {
+            self.record.attempts.pop();
+        }
+        if !(is_last_try && from_host) {
+            let left = if was_retried { Outcome::Failed } else { Outcome::Bypassed };
+            self.move_to(router, endpoint, left, status >= 400, now);
+        }
+        let route = self.route();
+        let member = route.and_then(|route| route.member(route.target_at(endpoint)?.member));
         self.record.served = Some(Served {
             endpoint: endpoint.to_owned(),
-            backend_ref: described.map(|it| it.backend_ref.clone()).unwrap_or_default(),
-            engine: described.map(|it| it.engine.clone()).unwrap_or_default(),
+            backend_ref: member.map(|it| it.replica.backend_ref.clone()).unwrap_or_default(),
+            engine: member.map(|it| it.replica.engine.clone()).unwrap_or_default(),
         });
-        let Some(target) = target else { return };
-        if self.booking.map(|booking| booking.replica) == replica {
-            return;
-        }
-        if let Some(abandoned) = self.booking.take() {
-            router.commit(Change::Released(abandoned.ticket, Outcome::Failed), now);
-        }
-        let mut changes = Vec::new();
-        self.book(router, target, now, &mut changes);
-        changes.into_iter().for_each(|change| router.commit(change, now));
-        if let Some(booking) = self.booking
-            && !self.is_streamed()
-        {
-            router.drain_by_clock(booking.ticket, booking.replica, now);
-        }
     }
 
     pub(super) fn on_first_token(&mut self, router: &mut Router, now: Millis) {
-        if self.record.ttft_ms.is_some() {
+        // An error's body is no token.
+        let has_failed = self.error.is_some() || self.record.status >= Some(400);
+        if has_failed || self.record.ttft_ms.is_some() {
             return;
         }
         self.record.ttft_ms = Some(elapsed(self.started_at, now));
-        // An error's body is no token.
-        if self.has_failed() {
-            return;
-        }
         if let Some(prefill) = self.remote_prefill.take() {
-            router.commit(Change::Released(prefill.ticket, self.outcome()), now);
-        } else if let Some(booking) = self.booking {
-            router.commit(Change::Prefilled(booking.ticket), now);
-            self.time_prefill(router, booking, now);
+            router.commit(Update::Ended(Ended::new(prefill.ticket, Outcome::Served)), now);
+        }
+        if let Some(booking) = self.booking {
+            router.commit(Update::Prefilled { ticket: booking.ticket, seen: true }, now);
+        }
+        if let Some(found) = self.placement.as_ref().and_then(|it| it.lost_response) {
+            self.on_stored(router, found, now);
         }
     }
 
     pub(super) fn on_stored(&self, router: &mut Router, response: u64, now: Millis) {
         if let Some(Booking { replica, .. }) = self.booking {
-            router.commit(Change::Pinned { key: Key::response(response).0, replica }, now);
+            router.commit(Update::Pinned { key: Key::response(response).0, replica }, now);
         }
     }
 
     pub(super) fn land(
         mut self,
         router: &mut Router,
+        end: End,
         mut usage: Usage,
         now: Millis,
     ) -> DecisionRecord {
+        let (outcome, status) = self.judge(router, end, now);
+        let state = self.booking.and_then(|booking| router.replicas.find(booking.replica));
+        let block = state.and_then(|state| state.telemetry.kv_block_tokens);
+        let from_blocks = usage.cached_blocks.zip(block).map(|(n, size)| n.saturating_mul(size));
+        usage.cached_tokens = usage.cached_tokens.or(from_blocks);
+
+        // A sidecar relays its prefill replica's error as its own, so either may be at fault. The
+        // same prompt on both would excuse both.
         if let Some(prefill) = self.remote_prefill {
-            router.commit(Change::Released(prefill.ticket, Outcome::Neutral), now);
+            let ended = match outcome {
+                Outcome::Failed if status.is_some() => {
+                    Ended { status, ..Ended::new(prefill.ticket, outcome) }
+                }
+                Outcome::Served => Ended::new(prefill.ticket, outcome),
+                _ => Ended::new(prefill.ticket, Outcome::Abandoned),
+            };
+            router.commit(Update::Ended(ended), now);
         }
-        if let Some(booking) = self.booking {
-            router.commit(Change::Released(booking.ticket, self.outcome()), now);
-            let block =
-                router.replicas.find(booking.replica).and_then(|s| s.telemetry.kv_block_tokens);
-            let from_blocks =
-                usage.cached_blocks.zip(block).map(|(n, size)| n.saturating_mul(size));
-            usage.cached_tokens = usage.cached_tokens.or(from_blocks);
-        }
-        if let Some(placement) = &self.placement
-            && let Some((bytes, tokens)) = placement.text_bytes.zip(usage.prompt_tokens)
-            && let Some(scale) = router.scales.get_mut(&placement.route.pool.seed)
-        {
-            scale.learn(bytes, tokens);
-        }
+        self.end_attempt(router, outcome, status, now);
+        self.record.outcome = Some(outcome);
         self.record.usage = usage;
         self.record.duration_ms = elapsed(self.started_at, now);
         self.record
-    }
-
-    fn has_failed(&self) -> bool {
-        self.record.status.is_some_and(|status| status >= 400)
-    }
-
-    fn outcome(&self) -> Outcome {
-        match self.record.status {
-            Some(200..300) => Outcome::Served,
-            // 501 is how llama.cpp declines a feature that is switched off.
-            Some(500 | 502..) => Outcome::Failed,
-            _ => Outcome::Neutral,
-        }
-    }
-
-    fn book(
-        &mut self,
-        router: &mut Router,
-        target: Target,
-        now: Millis,
-        changes: &mut Vec<Change>,
-    ) {
-        let Some(placement) = &self.placement else { return };
-        let Some(replica) = placement.route.member(target.member).map(|it| it.id) else { return };
-        let prompt_tokens = self.record.decision.prompt_tokens;
-        // Even a fully cached prompt computes its last token.
-        let pending_tokens = prompt_tokens.saturating_sub(target.cached_tokens).max(1);
-        let ticket = router.next_ticket();
-        let charge = Charge { replica, prompt_tokens, pending_tokens };
-        // A request that has already failed left nothing in the cache.
-        if self.has_failed() {
-            changes.push(Change::Placed { ticket, charge, marks: Vec::new() });
-        } else {
-            changes.push(Change::Placed { ticket, charge, marks: placement.keys.clone() });
-            changes.extend(placement.session.map(|key| Change::Pinned { key, replica }));
-        }
-        let backlog = router.load(replica).pending_tokens + u64::from(pending_tokens);
-        self.booking = Some(Booking { ticket, replica, at: now, backlog });
-    }
-
-    fn book_prefiller(&mut self, router: &mut Router, now: Millis, changes: &mut Vec<Change>) {
-        let (Some(placement), Some(decode)) = (&self.placement, self.booking) else { return };
-        let route = &placement.route;
-        let Some((prefill, member)) = route.prefill.zip(route.prefiller()) else { return };
-        let (ticket, replica) = (router.next_ticket(), member.id);
-        let prompt_tokens = self.record.decision.prompt_tokens;
-        let charge = Charge { replica, prompt_tokens, pending_tokens: prefill.pending_tokens };
-        changes.push(Change::Placed { ticket, charge, marks: placement.keys.clone() });
-        changes.push(Change::Prefilled(decode.ticket));
-        self.remote_prefill = Some(Booking { ticket, replica, at: now, backlog: 0 });
-    }
-
-    fn time_prefill(&self, router: &mut Router, booking: Booking, now: Millis) {
-        let is_telling = self.is_streamed()
-            && self.outcome() == Outcome::Served
-            && booking.at == self.started_at
-            && booking.backlog >= LEAST_TIMED_TOKENS;
-        if is_telling && let Some(state) = router.replicas.admit_mut(booking.replica, now) {
-            let sample = booking.backlog as f64 / elapsed(booking.at, now).max(1) as f64;
-            let speed = state.prefill_speed.get_or_insert(sample);
-            *speed += (sample - *speed) / 8.0;
-        }
     }
 }

@@ -12,6 +12,10 @@ impl HeldTotal {
         self.0.load(Ordering::Relaxed)
     }
 
+    pub(crate) fn is_within_budget(&self) -> bool {
+        self.bytes() <= crate::hold::HELD_BUDGET
+    }
+
     pub(super) fn open(&self) -> HeldBytes {
         HeldBytes { bytes: 0, total: Arc::clone(&self.0) }
     }

@@ -9,7 +9,7 @@ use crate::scan::Scanner;
 /// About a million tokens. Once the pool is known, more than this is not worth waiting for.
 const ENOUGH_TO_PICK: usize = 4 << 20;
 /// The most that one worker or picker holds, over all its requests.
-const HELD_BUDGET: usize = 160 << 20;
+pub(crate) const HELD_BUDGET: usize = 160 << 20;
 /// The part of that which bodies beyond [`ENOUGH_TO_PICK`] cannot take from ordinary ones.
 const ORDINARY_RESERVE: usize = 32 << 20;
 /// A body this small is held even over budget, so that large uploads cannot degrade small ones.
@@ -38,10 +38,18 @@ pub enum Verdict {
 impl Upload {
     /// Starts to hold a body, unless it has no pool and could not be read to find one.
     pub fn begin(head: &Head, router: &Router) -> Option<Self> {
-        if head.opaque && router.pools.resolve(head.model.as_deref()).is_none() {
-            return None;
-        }
-        Some(Self { scanner: (!head.opaque).then(|| Scanner::new(head.api)), held: 0 })
+        let scanner = match &head.form {
+            Some(content_type) => Scanner::for_form(content_type),
+            None if head.opaque => None,
+            None if head.api.is_some() => Some(Scanner::new(head.api)),
+            None => Some(Scanner::for_operation(head.operation)),
+        };
+        let has_use = scanner.is_some() || router.pools.resolve(head.model.as_deref()).is_some();
+        (has_use && !head.upgrades).then_some(Self { scanner, held: 0 })
+    }
+
+    pub(crate) fn scanner(&self) -> Option<&Scanner> {
+        self.scanner.as_ref()
     }
 
     /// The bytes that have arrived.

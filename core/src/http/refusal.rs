@@ -1,4 +1,15 @@
-//! The few requests that are answered instead of forwarded, as OpenAI-shaped errors.
+//! The few requests that are answered instead of forwarded.
+
+use serde::{Deserialize, Serialize};
+
+/// Whose errors the client can read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum ErrorShape {
+    #[default]
+    OpenAi,
+    Anthropic,
+    Triton,
+}
 
 /// An error for the client.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,6 +55,21 @@ impl Refusal {
         Self::new(429, "pool_saturated", "Every replica of this model is at its limit of requests.")
     }
 
+    pub(crate) fn shed(class: &str) -> Self {
+        let message = format!("No replica had room within the longest wait of class `{class}`.");
+        Self::new(429, "queue_timeout", message)
+    }
+
+    pub(crate) fn tenant_limit(limit: u32) -> Self {
+        let message = format!("This tenant already has its limit of {limit} requests at once.");
+        Self::new(429, "tenant_limit", message)
+    }
+
+    pub(crate) fn not_repeated() -> Self {
+        let message = "Two replicas failed on this request, so it was not sent to a third.";
+        Self::new(503, "replica_unavailable", message)
+    }
+
     /// For a body that reached `limit_bytes` before it named its model.
     pub(crate) fn model_too_late(limit_bytes: usize) -> Self {
         let message = format!(
@@ -65,17 +91,27 @@ impl Refusal {
         matches!(self.status, 429 | 503).then_some("1")
     }
 
-    /// The JSON body.
+    /// The JSON body, in OpenAI's shape.
     pub fn body(&self) -> String {
-        let kind = match self.status {
-            429 => "rate_limit_error",
-            500.. => "server_error",
+        self.body_in(ErrorShape::OpenAi)
+    }
+
+    pub(crate) fn body_in(&self, shape: ErrorShape) -> String {
+        let kind = match (shape, self.status) {
+            (_, 429) => "rate_limit_error",
+            (ErrorShape::Anthropic, 404) => "not_found_error",
+            (ErrorShape::Anthropic, 413) => "request_too_large",
+            (ErrorShape::Anthropic, 500..) => "api_error",
+            (_, 500..) => "server_error",
             _ => "invalid_request_error",
         };
-        let message = serde_json::to_string(&self.message).unwrap_or_default();
-        let code = self.code;
-        format!(
-            r#"{{"error":{{"message":{message},"type":"{kind}","param":null,"code":"{code}"}}}}"#
-        )
+        let (message, code) = (serde_json::to_string(&self.message).unwrap_or_default(), self.code);
+        let error =
+            format!(r#"{{"message":{message},"type":"{kind}","param":null,"code":"{code}"}}"#);
+        match shape {
+            ErrorShape::OpenAi => format!(r#"{{"error":{error}}}"#),
+            ErrorShape::Anthropic => format!(r#"{{"type":"error","error":{error}}}"#),
+            ErrorShape::Triton => format!(r#"{{"error":{message}}}"#),
+        }
     }
 }

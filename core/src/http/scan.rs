@@ -18,7 +18,6 @@ mod slot;
 mod string;
 
 pub use path::classify;
-#[allow(unused_imports)]
 pub(crate) use path::{Operation, Work};
 
 use std::ops::Range;

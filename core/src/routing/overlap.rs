@@ -4,9 +4,9 @@ use smallvec::SmallVec;
 
 use crate::request::Mark;
 use crate::router::Router;
-use crate::state::index::{Index, Key};
+use crate::state::index::{Entry, Index, Key};
 use crate::state::pools::PoolView;
-use crate::state::replicas::{Replicas, Slot};
+use crate::state::replicas::{CacheClock, Replicas, Slot, Tier};
 use crate::{mix, policy};
 
 /// Marks kept at these distances from a prompt's end, where the next turn is likely to branch.
@@ -15,8 +15,12 @@ const KEPT_FROM_END: [usize; 10] = [0, 1, 2, 3, 4, 6, 8, 12, 16, 24];
 const KEPT_BOUNDARIES: usize = 3;
 /// The most replicas that are read to find a pool's mean load.
 const LOAD_SAMPLE: usize = 64;
+/// What restoring a token from host memory costs, as a share of computing it.
+const RESTORE_COST: f64 = 0.1;
+/// What a token past the horizon is worth, as a share of one that is cached.
+const HINT_WORTH: f64 = 0.1;
 
-fn key(scope: u64, mark: &Mark) -> Key {
+pub(crate) fn key(scope: u64, mark: &Mark) -> Key {
     Key::mark(mix(scope, mark.hash))
 }
 
@@ -79,25 +83,55 @@ pub(crate) struct Remainder {
     pub(crate) discounted: f64,
 }
 
-/// How much of one prompt each replica holds.
-pub(crate) struct Overlap {
-    /// By slot, a position in `remainders` counted from 1; 0 for a replica that holds nothing.
-    depths: Vec<u16>,
-    remainders: Vec<Remainder>,
-    cold: Remainder,
+/// What a replica was sent of a prompt before, however long ago.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct History {
+    pub(crate) known_tokens: u32,
+    /// Tokens written to the replica since it last used the end of that.
+    pub(crate) age_tokens: u64,
+    /// The part that it has used far more lately.
+    pub(crate) fresher_tokens: u32,
 }
 
-impl Overlap {
+/// A mark of the prompt that the index knows.
+struct Known<'a> {
+    offset: u32,
+    entry: &'a Entry,
+    /// What is left to compute for a replica that holds it.
+    remainder: Remainder,
+}
+
+/// A replica's deepest mark in each tier or a nearer one, as a position counted from 1.
+#[derive(Clone, Copy, Default)]
+struct Depths {
+    gpu: u16,
+    cached: u16,
+    hinted: u16,
+}
+
+/// How much of one prompt each replica holds.
+pub(crate) struct Overlap<'a> {
+    /// Deepest first.
+    known: Vec<Known<'a>>,
+    /// By slot.
+    depths: Vec<Depths>,
+    cold: Remainder,
+    /// The end of the opening that the prompt shares with several others.
+    pub(crate) shared_opening: Option<Mark>,
+}
+
+impl<'a> Overlap<'a> {
     pub(crate) fn find(
         scope: u64,
         marks: &[Mark],
         prompt_bytes: u32,
         pool: &PoolView,
-        router: &Router,
+        router: &'a Router,
     ) -> Self {
         let (index, replicas) = (&router.index, &router.replicas);
+        let cold = Remainder::default();
         let mut overlap =
-            Self { depths: Vec::new(), remainders: Vec::new(), cold: Remainder::default() };
+            Self { known: Vec::new(), depths: Vec::new(), cold, shared_opening: None };
         let (mut end, mut discount) = (prompt_bytes, 1.0_f64);
         let mut mean_load = None;
         for mark in within_reach(scope, marks, index).iter().rev() {
@@ -111,13 +145,16 @@ impl Overlap {
                 let mean_load = *mean_load.get_or_insert_with(|| mean_requests(pool, replicas));
                 discount = discount.min(policy::block_weight(sharers, branches, mean_load));
             }
+            if branches > 1 {
+                overlap.shared_opening.get_or_insert(*mark);
+            }
 
-            overlap.remainders.push(overlap.cold);
-            overlap.depths.resize(replicas.len(), 0);
-            let depth = u16::try_from(overlap.remainders.len()).unwrap_or(0);
-            for slot in entry.slots(replicas) {
-                if let Some(deepest @ 0) = overlap.depths.get_mut(usize::from(slot)) {
-                    *deepest = depth;
+            overlap.known.push(Known { offset: mark.offset, entry, remainder: overlap.cold });
+            overlap.depths.resize(replicas.len(), Depths::default());
+            let depth = u16::try_from(overlap.known.len()).unwrap_or(0);
+            for (slot, tier) in entry.tiers(replicas) {
+                if let Some(depths) = overlap.depths.get_mut(usize::from(slot)) {
+                    depths.reach(tier, depth);
                 }
             }
         }
@@ -131,38 +168,44 @@ impl Overlap {
     }
 
     pub(crate) fn remainder(&self, slot: Slot) -> Remainder {
-        let depth = self.depths.get(usize::from(slot)).and_then(|depth| depth.checked_sub(1));
-        depth.and_then(|at| self.remainders.get(usize::from(at))).copied().unwrap_or(self.cold)
+        let Some(depths) = self.depths.get(usize::from(slot)) else { return self.cold };
+        let at = |depth: u16| {
+            let known = depth.checked_sub(1).and_then(|at| self.known.get(usize::from(at)));
+            known.map_or(self.cold, |known| known.remainder)
+        };
+        let Remainder { uncached, discounted } = at(depths.cached);
+        let to_restore = at(depths.gpu).discounted - discounted;
+        let hinted = discounted - at(depths.hinted).discounted;
+        Remainder {
+            uncached,
+            discounted: discounted + RESTORE_COST * to_restore - HINT_WORTH * hinted,
+        }
+    }
+
+    pub(crate) fn history(
+        &self,
+        slot: Slot,
+        cache: &CacheClock,
+        tokens_in: impl Fn(u32) -> u32,
+    ) -> History {
+        let mut ages =
+            self.known.iter().filter_map(|it| Some((it.offset, it.entry.age_on(slot, cache)?)));
+        let Some((offset, age_tokens)) = ages.next() else { return History::default() };
+        let fresher = ages.find(|(_, age)| *age < age_tokens / 2).map_or(0, |(offset, _)| offset);
+        History { known_tokens: tokens_in(offset), age_tokens, fresher_tokens: tokens_in(fresher) }
     }
 }
 
-/// Learns how many bytes make a token from the counts that replies report.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct TokenScale {
-    bytes: f64,
-    tokens: f64,
-}
-
-impl Default for TokenScale {
-    /// Four bytes a token, with the weight of one long prompt.
-    fn default() -> Self {
-        Self { bytes: 8_192.0, tokens: 2_048.0 }
-    }
-}
-
-impl TokenScale {
-    /// Below this, the chat template's own tokens swamp the ratio.
-    const LEAST_BYTES: u32 = 512;
-
-    pub(crate) fn tokens_per_byte(&self) -> f64 {
-        self.tokens / self.bytes
-    }
-
-    pub(crate) fn learn(&mut self, bytes: u32, tokens: u32) {
-        if bytes >= Self::LEAST_BYTES {
-            let bytes = f64::from(bytes);
-            self.bytes = self.bytes * 0.95 + bytes;
-            self.tokens = self.tokens * 0.95 + f64::from(tokens).clamp(bytes / 12.0, bytes);
+impl Depths {
+    /// Marks come deepest first, so the first in each tier stands.
+    fn reach(&mut self, tier: Tier, depth: u16) {
+        let reach = |deepest: &mut u16| *deepest = if *deepest == 0 { depth } else { *deepest };
+        reach(&mut self.hinted);
+        if tier != Tier::Hint {
+            reach(&mut self.cached);
+        }
+        if tier == Tier::Gpu {
+            reach(&mut self.gpu);
         }
     }
 }

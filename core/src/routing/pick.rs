@@ -2,6 +2,7 @@
 //! changes nothing; an [`Exchange`](crate::exchange::Exchange) acts on it.
 
 mod eligibility;
+mod gate;
 mod prompt;
 mod scoring;
 
@@ -10,9 +11,10 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use self::eligibility::{Eligible, Needs};
+pub(crate) use self::gate::{Claim, Gate, Wait, has_room};
 use self::prompt::Prompt;
 use self::scoring::{Scored, Scorer};
-use super::overlap::{self, Overlap};
+use super::overlap::Overlap;
 use super::route::{DESTINATIONS, RemotePrefill, Route};
 use crate::Millis;
 use crate::decision::{Decision, Exclusion, Reason};
@@ -21,9 +23,10 @@ use crate::observation::Freshness;
 use crate::refusal::Refusal;
 use crate::request::{Api, RequestFacts};
 use crate::router::Router;
-use crate::settings::FailOpen;
-use crate::state::index::Key;
+use crate::scan::Work;
+use crate::settings::{FailOpen, Settings};
 use crate::state::pools::Naming;
+use crate::update::Footprint;
 
 /// A request to find a replica for.
 #[derive(Clone, Copy)]
@@ -63,6 +66,36 @@ impl<'a> Query<'a> {
     }
 }
 
+/// The version of the rules in [`Decision::policy_version`]. Raise it when a recorded input comes to
+/// mean something else, and keep [`policy::cost`](crate::policy::cost) as it was for older records.
+const POLICY_VERSION: u32 = 1;
+
+/// What an [`Exchange`](crate::exchange::Exchange) knows of a request beyond its [`Query`].
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Terms<'a> {
+    pub(crate) work: Work,
+    /// The API that a replica must serve, if the query names none.
+    pub(crate) needs: Option<Api>,
+    /// A short hash of the API key that replicas will see.
+    pub(crate) key: u32,
+    /// Whether it will be tried elsewhere if its replica turns it down.
+    pub(crate) can_retry: bool,
+    /// Whether it can also be moved off a replica that gives it no output.
+    pub(crate) can_move: bool,
+    /// Set if it can wait.
+    pub(crate) gate: Option<Gate<'a>>,
+}
+
+/// What a replica can turn down, each as a short hash.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Subjects {
+    /// 0 if the prompt was not read.
+    pub(crate) prompt: u32,
+    /// 0 if a 404 could not be about the model's name.
+    pub(crate) name: u32,
+    pub(crate) key: u32,
+}
+
 /// What a flight needs to charge a request to whichever replica serves it.
 #[derive(Debug)]
 pub(crate) struct Placement {
@@ -71,8 +104,14 @@ pub(crate) struct Placement {
     pub(crate) keys: Vec<u64>,
     pub(crate) session: Option<u64>,
     pub(crate) streaming: bool,
+    pub(crate) footprint: Footprint,
+    pub(crate) subjects: Subjects,
+    /// A stored response that it names and whose home we do not know.
+    pub(crate) lost_response: Option<u64>,
     /// The prompt's size, if it is fit to be compared with the reply's token count.
     pub(crate) text_bytes: Option<u32>,
+    /// How long ago the prompt that it continues ended.
+    pub(crate) returned_after_ms: Option<Millis>,
 }
 
 /// The answer to a [`Query`].
@@ -83,6 +122,10 @@ pub struct Pick {
     /// Set when the request should be answered at once instead of forwarded.
     pub refusal: Option<Refusal>,
     pub(crate) placement: Option<Placement>,
+    /// Set when it should not be sent yet.
+    pub(crate) wait: Option<Wait>,
+    /// How many more requests its candidates may take, under a cap.
+    pub(crate) places_left: Option<u32>,
 }
 
 impl Pick {
@@ -109,46 +152,70 @@ impl Pick {
     pub fn prefiller(&self) -> Option<&str> {
         Some(&self.route()?.prefiller()?.replica.endpoint)
     }
+
+    /// The tokens that its replica would have to compute.
+    pub(crate) fn uncached_tokens(&self) -> u32 {
+        let cached = self.decision.picked().map_or(0, |picked| picked.cached_tokens);
+        self.decision.prompt_tokens.saturating_sub(cached)
+    }
+
+    /// Takes the pick back, for a request that will not be sent.
+    pub(crate) fn withdraw(&mut self) {
+        (self.decision.candidates, self.decision.prefiller, self.wait) = (Vec::new(), None, None);
+        if let Some(placement) = &mut self.placement {
+            placement.route.steers = false;
+        }
+    }
+
+    /// Turns the pick into a refusal for want of room.
+    pub(crate) fn refuse(&mut self, refusal: Refusal) {
+        self.withdraw();
+        (self.decision.reason, self.refusal) = (Reason::PoolSaturated, Some(refusal));
+    }
 }
 
 impl Router {
     /// Decides where a request should go.
     pub fn pick(&self, query: &Query<'_>, now: Millis) -> Pick {
-        let settings = &self.fleet().settings;
-        let blank =
-            Decision { shadow: settings.shadow, weights: settings.weights, ..Decision::default() };
-        let Some(prompt) = Prompt::of(self, query) else {
-            let (reason, refusal) = match query.model.or(query.facts.model.as_deref()) {
-                _ if self.pools.is_empty() => (Reason::NoBackendCandidates, Refusal::no_pools()),
-                Some(name) => (Reason::UnknownModel, Refusal::unknown_model(name)),
-                None => (Reason::UnknownModel, Refusal::missing_model()),
-            };
-            let decision = Decision { reason, ..blank };
-            return Pick { decision, refusal: Some(refusal), placement: None };
-        };
+        self.pick_on_terms(query, &Terms::default(), now)
+    }
 
+    pub(crate) fn pick_on_terms(&self, query: &Query<'_>, terms: &Terms<'_>, now: Millis) -> Pick {
+        let settings = &self.fleet().settings;
+        let Some(prompt) = Prompt::of(self, query, terms) else { return self.no_pool(query) };
         let (pool, marks) = (prompt.pool, &query.facts.marks);
-        let needs = Needs::of(&prompt, query);
+        let needs = Needs::of(&prompt, query, terms);
         let mut eligible = Eligible::among(self, pool, &needs, now);
         let abstention = self.reason_not_to_pick(&eligible, prompt.naming);
         if query.must_pick && abstention == Some(Reason::AllUnhealthy) {
             eligible.members = eligibility::capable(pool, &needs);
         }
-        eligible.spare_last_resorts(pool);
-        let scored =
-            if abstention.is_none() || query.must_pick { &eligible.members[..] } else { &[] };
+        let places_left = eligible.places_left(self, pool);
+        eligible.narrow(self, &prompt, terms, now);
+        if abstention.is_some() && !query.must_pick {
+            (eligible.members, eligible.reserves) = Default::default();
+        }
+
         let overlap = Overlap::find(prompt.scope, marks, prompt.bytes, pool, self);
-        let scorer = Scorer { router: self, prompt: &prompt, overlap, seed: query.seed, now };
-        let ranking = scorer.rank(scored, prompt.session_home(self));
-        let route = Route {
+        let ahead = terms.gate.map_or(&[][..], |gate| gate.ahead);
+        let scorer =
+            Scorer { router: self, prompt: &prompt, overlap, ahead, seed: query.seed, now };
+        let (ranking, wait) = match terms.gate {
+            Some(gate) if abstention.is_none() && !settings.shadow => {
+                gate.admit(&scorer, &eligible.members)
+            }
+            _ => (scorer.rank(&eligible.members), None),
+        };
+        let mut route = Route {
             pool: Arc::clone(pool),
             leaders: ranking.leaders.iter().map(|leader| scorer.target(leader)).collect(),
-            prefill: ranking
-                .leaders
-                .first()
-                .and_then(|best| self.prefill(&scorer, best, query.api)),
+            reserves: eligible.reserves,
+            prefill: self.prefill(&scorer, ranking.leaders.first(), query.api),
             steers: !settings.shadow,
+            // Engines spread such work over their ranks by themselves.
+            names_rank: terms.work == Work::Generates,
         };
+        route.keep_in_reach(|member| prompt.lists_adapter(self, member));
 
         let candidates = Vec::from_iter(ranking.leaders.iter().filter_map(|s| scorer.describe(s)));
         let age_ms = candidates.first().map_or(eligible.newest_age_ms, |c| c.telemetry_age_ms);
@@ -165,24 +232,36 @@ impl Router {
             telemetry_age_ms: age_ms,
             prompt_tokens: prompt.tokens,
             candidates,
-            candidate_count: scored.len() as u32,
+            candidate_count: eligible.members.len() as u32,
             excluded: eligible.excluded,
+            avoided: eligible.avoided,
             prefiller: prefiller.map(|member| member.replica.endpoint.clone()),
-            ..blank
+            ..self.blank_decision()
         };
+        let is_saturated = reason == Reason::PoolSaturated && !settings.shadow;
+        let placement = Some(prompt.placement(route, &scorer, query.facts));
+        Pick {
+            decision,
+            refusal: is_saturated.then(Refusal::saturated),
+            placement,
+            wait,
+            places_left,
+        }
+    }
 
-        let mut keys = overlap::keys_to_remember(prompt.scope, marks);
-        // A replica that has served an adapter probably still holds it.
-        keys.extend(prompt.adapter.map(|_| Key::mark(prompt.scope).0));
-        let placement = Placement {
-            route,
-            keys,
-            session: prompt.session,
-            streaming: query.facts.stream,
-            text_bytes: prompt.is_all_text.then_some(prompt.bytes),
+    fn blank_decision(&self) -> Decision {
+        let Settings { shadow, weights, .. } = self.fleet().settings;
+        Decision { shadow, weights, policy_version: POLICY_VERSION, ..Decision::default() }
+    }
+
+    fn no_pool(&self, query: &Query<'_>) -> Pick {
+        let (reason, refusal) = match query.model.or(query.facts.model.as_deref()) {
+            _ if self.pools.is_empty() => (Reason::NoBackendCandidates, Refusal::no_pools()),
+            Some(name) => (Reason::UnknownModel, Refusal::unknown_model(name)),
+            None => (Reason::UnknownModel, Refusal::missing_model()),
         };
-        let saturated = reason == Reason::PoolSaturated && !settings.shadow;
-        Pick { decision, refusal: saturated.then(Refusal::saturated), placement: Some(placement) }
+        let decision = Decision { reason, ..self.blank_decision() };
+        Pick { decision, refusal: Some(refusal), placement: None, wait: None, places_left: None }
     }
 
     /// Why the choice should not be ours, if it should not.
@@ -212,23 +291,39 @@ impl Router {
         }
     }
 
-    /// The prefill replica for `decoder`, when its sidecar can use one and enough is uncached.
+    /// The prefill replica, when the decoder's sidecar can use one and enough is uncached. Some
+    /// decoders need one for every request, even if Envoy is to choose among them.
     fn prefill(
         &self,
         scorer: &Scorer<'_>,
-        decoder: &Scored,
+        decoder: Option<&Scored>,
         api: Option<Api>,
     ) -> Option<RemotePrefill> {
         let pool = scorer.prompt.pool;
-        let worth_it = pool.prefill_sidecar
-            && matches!(api, Some(Api::Chat | Api::Completions | Api::Responses))
-            && pool.members.get(decoder.member)?.role == Role::Decode
-            && decoder.inputs.uncached_tokens
-                >= f64::from(self.fleet().settings.remote_prefill_min_tokens);
-        if !worth_it {
+        let generates =
+            matches!(api, Some(Api::Chat | Api::Completions | Api::Responses | Api::Messages));
+        if !pool.prefill_sidecar || !generates {
             return None;
         }
-        let ranking = scorer.rank(&eligibility::prefillers(self, pool, scorer.now), None);
+        let least = f64::from(self.fleet().settings.remote_prefill_min_tokens);
+        let (is_wanted, rank) = match decoder {
+            Some(decoder) => {
+                let replica = &pool.members.get(decoder.member)?.replica;
+                let pays = replica.role == Role::Decode && decoder.inputs.uncached_tokens >= least;
+                (pays || replica.needs_prefiller, replica.rank)
+            }
+            None => (pool.members.iter().any(|member| member.replica.needs_prefiller), None),
+        };
+        if !is_wanted {
+            return None;
+        }
+        // The sidecar copies the rank header to the prefill request, so one rank has to suit both.
+        let mut prefillers = eligibility::prefillers(self, pool, scorer.now);
+        let has_rank = |at: &usize| pool.members.get(*at).is_some_and(|it| it.replica.rank == rank);
+        if prefillers.iter().any(has_rank) {
+            prefillers.retain(has_rank);
+        }
+        let ranking = scorer.rank_from(&prefillers, None);
         let best = ranking.leaders.first()?;
         let pending_tokens = best.inputs.uncached_tokens.ceil() as u32;
         Some(RemotePrefill { member: best.member, pending_tokens })

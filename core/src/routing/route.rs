@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::overlap::History;
 use crate::headers;
 use crate::state::pools::{Member, PoolView};
 
@@ -17,6 +18,15 @@ pub(crate) struct Target {
     pub(crate) member: usize,
     /// The request's tokens that it is predicted to hold.
     pub(crate) cached_tokens: u32,
+    pub(crate) history: History,
+    /// What it has to compute for other requests first.
+    pub(crate) backlog_tokens: u64,
+}
+
+impl Target {
+    pub(crate) fn cold(member: usize) -> Self {
+        Self { member, cached_tokens: 0, history: History::default(), backlog_tokens: 0 }
+    }
 }
 
 /// Prefill that runs on another replica than the decode.
@@ -33,9 +43,13 @@ pub struct Route {
     pub(crate) pool: Arc<PoolView>,
     /// Cheapest first.
     pub(crate) leaders: SmallVec<[Target; 4]>,
+    /// Members that were not scored, for a retry that would otherwise have nowhere to go.
+    pub(crate) reserves: SmallVec<[usize; DESTINATIONS]>,
     pub(crate) prefill: Option<RemotePrefill>,
     /// False in shadow mode, where the host's balancer chooses whatever was scored.
     pub(crate) steers: bool,
+    /// Whether the engine will heed a rank header.
+    pub(crate) names_rank: bool,
 }
 
 impl Route {
@@ -53,20 +67,45 @@ impl Route {
         self.followed().first().copied()
     }
 
-    pub(crate) fn rank(&self) -> Option<u32> {
+    fn picked_rank(&self) -> Option<u32> {
         self.member(self.picked()?.member)?.replica.rank
     }
 
+    pub(crate) fn rank(&self) -> Option<u32> {
+        let rank = self.picked_rank();
+        // A sidecar sends the header to the prefill replica too.
+        let suits_prefiller = self.prefiller().is_none_or(|member| member.replica.rank == rank);
+        if self.names_rank && suits_prefiller { rank } else { None }
+    }
+
+    /// Whether the prompt will be in `target`'s cache, and not in that of a rank chosen unseen.
+    pub(crate) fn knows_cache(&self, target: Target) -> bool {
+        self.names_rank || self.member(target.member).is_none_or(|it| it.replica.rank.is_none())
+    }
+
     pub(crate) fn prefiller(&self) -> Option<&Member> {
-        self.picked()?;
-        self.member(self.prefill?.member)
+        if self.steers { self.member(self.prefill?.member) } else { None }
+    }
+
+    /// Makes a member that `is_sure` to take the request the first runner-up, if the pick is not.
+    pub(crate) fn keep_in_reach(&mut self, is_sure: impl Fn(&Member) -> bool) {
+        let all =
+            self.leaders.iter().copied().chain(self.reserves.iter().copied().map(Target::cold));
+        let mut sure =
+            all.enumerate().filter(|(_, it)| self.member(it.member).is_some_and(&is_sure));
+        if let Some((2.., target)) = sure.next() {
+            self.leaders.insert(self.leaders.len().min(1), target);
+        }
     }
 
     /// The endpoints to try, in order; none when the host's balancer should choose.
     pub fn destinations(&self) -> SmallVec<[&str; DESTINATIONS]> {
         let rank = self.rank();
         let mut endpoints = SmallVec::new();
-        for member in self.followed().iter().filter_map(|target| self.member(target.member)) {
+        let reserves = if self.picked().is_some() { &self.reserves[..] } else { &[] };
+        let members =
+            self.followed().iter().map(|target| target.member).chain(reserves.iter().copied());
+        for member in members.filter_map(|at| self.member(at)) {
             let endpoint = member.replica.endpoint.as_str();
             // A retry carries the same rank header, which an engine without that rank would refuse.
             let takes_rank = rank.is_none() || self.pool.position(endpoint, rank).is_some();
@@ -80,13 +119,12 @@ impl Route {
     /// The target behind an endpoint that the host says it used. Without our rank header the engine
     /// chose a rank unseen, and the first stands in for it.
     pub(crate) fn target_at(&self, endpoint: &str) -> Option<Target> {
-        let mut ranks = [self.rank(), None, Some(0)].into_iter();
-        let member = ranks.find_map(|rank| self.pool.position(endpoint, rank))?;
-        let is_there = |target: &&Target| {
-            self.member(target.member).is_some_and(|scored| scored.replica.endpoint == endpoint)
-        };
-        let scored = self.leaders.iter().find(is_there);
-        Some(Target { member, cached_tokens: scored.map_or(0, |target| target.cached_tokens) })
+        let mut ranks = [self.picked_rank(), None, Some(0)].into_iter();
+        let member = ranks.find_map(|rank| self.pool.position(endpoint, rank)).or_else(|| {
+            self.pool.members.iter().position(|member| member.replica.endpoint == endpoint)
+        })?;
+        let scored = self.leaders.iter().find(|target| target.member == member);
+        Some(scored.copied().unwrap_or(Target::cold(member)))
     }
 
     /// Gives `set` each request header that carries the route, with at most `runners_up` endpoints

@@ -1,5 +1,5 @@
-//! The small events that keep many routers in step. Workers pass them through shared data and
-//! gateways through the agent; a router applies its own like anyone else's.
+//! Charges, shards of the index, and the first release's form of an
+//! [`Update`](crate::update::Update).
 
 use crate::fleet::ReplicaId;
 

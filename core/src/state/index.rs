@@ -56,12 +56,18 @@ impl Index {
     }
 
     /// Records that a prompt went to the replica in `slot`. If it is `in_flight`, it shares its
-    /// marks until [`Index::unshare`].
-    pub(crate) fn place(&mut self, marks: &[u64], slot: Slot, in_flight: bool, all: &Replicas) {
-        let Some(cache) = all.get(slot).map(|state| &state.cache) else { return };
+    /// marks until [`Index::unshare`]. Returns a bit for each mark that the replica did not hold.
+    pub(crate) fn place(
+        &mut self,
+        marks: &[u64],
+        slot: Slot,
+        in_flight: bool,
+        all: &Replicas,
+    ) -> u128 {
+        let Some(cache) = all.get(slot).map(|state| &state.cache) else { return 0 };
         let holder = Holder::new(slot, cache.written);
-        let (mut last_known, mut fork) = (None, None);
-        for key in self.prefetch(marks) {
+        let (mut last_known, mut fork, mut added) = (None, None, 0);
+        for (at, key) in (0..u128::BITS).zip(self.prefetch(marks)) {
             let Some(shard) = self.shards.get_mut(shard_of(key)) else { continue };
             shard.write(key, all, |entry| {
                 // Known marks after the last new one, such as an adapter's key, are no fork.
@@ -70,13 +76,14 @@ impl Index {
                 } else {
                     fork = last_known;
                 }
-                entry.hold(holder, cache);
+                added |= u128::from(entry.hold(holder, cache)) << at;
                 entry.sharers = entry.sharers.saturating_add(in_flight.into());
             });
         }
         if let Some(entry) = fork.and_then(|key| self.get_mut(key)) {
             entry.branches = entry.branches.saturating_add(1);
         }
+        added
     }
 
     /// Records that a request with these marks is no longer in flight.

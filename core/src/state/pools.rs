@@ -29,6 +29,10 @@ impl Member {
     /// A weight of 0 still has to divide.
     const LEAST_SHARE: f64 = 1e-6;
 
+    pub(crate) fn takes_requests(&self) -> bool {
+        self.role != Role::Prefill && !self.cordoned
+    }
+
     pub(crate) fn has_weight(&self) -> bool {
         self.share > Self::LEAST_SHARE
     }
@@ -54,6 +58,8 @@ pub(crate) struct PoolView {
     pub(crate) seed: u64,
     pub(crate) catch_all: bool,
     pub(crate) prefill_sidecar: bool,
+    pub(crate) served_name: Option<String>,
+    pub(crate) cold_start_wait_ms: Option<Millis>,
     pub(crate) members: Vec<Member>,
     positions: HashMap<ReplicaId, usize>,
     served_names: HashSet<u64>,
@@ -90,6 +96,8 @@ impl PoolView {
             seed: id_hash(pool.id.as_bytes()),
             catch_all: pool.catch_all,
             prefill_sidecar: pool.prefill_sidecar,
+            served_name: pool.served_name.clone(),
+            cold_start_wait_ms: pool.cold_start_wait_ms,
             served_names: members.iter().flat_map(|m| m.served_names.iter().copied()).collect(),
             accepts_any_name: members.iter().any(|member| member.served_names.is_empty()),
             members,
@@ -105,6 +113,10 @@ impl PoolView {
         self.members.iter().all(|member| {
             member.served_names.is_empty() || member.served_names.len() >= self.served_names.len()
         })
+    }
+
+    pub(crate) fn lists_name(&self, name: u64) -> bool {
+        self.served_names.contains(&name)
     }
 
     /// Whether any member takes this model name.
@@ -130,7 +142,7 @@ pub(crate) enum Naming {
 pub(crate) struct Pools {
     views: Vec<Arc<PoolView>>,
     names: HashMap<String, (usize, Naming)>,
-    /// Whether there is one pool, whose members all take the same names.
+    /// Whether there is one pool, whose members all take the same names as clients send them.
     pub(crate) is_uniform: bool,
 }
 
@@ -151,12 +163,20 @@ impl Pools {
                 names.entry(name.clone()).or_insert((at, naming));
             }
         }
-        let is_uniform = matches!(&views[..], [only] if only.members_take_the_same_names());
+        let is_uniform = matches!(&views[..], [only] if only.served_name.is_none() && only.members_take_the_same_names());
         Self { views, names, is_uniform }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
         self.views.is_empty()
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &PoolView> {
+        self.views.iter().map(|view| &**view)
+    }
+
+    pub(crate) fn by_seed(&self, seed: u64) -> Option<&PoolView> {
+        self.iter().find(|view| view.seed == seed)
     }
 
     /// The first pool that `replica` is a member of.

@@ -1,11 +1,24 @@
 //! What a router knows about each replica, in a dense table so that a pick over a large pool is a
 //! plain loop.
 
+mod backlog;
+mod cache;
+mod progress;
+mod standing;
+
 use hashbrown::HashMap;
 
-use crate::change::Outcome;
+use self::backlog::{Backlog, Counts};
+pub(crate) use self::cache::{CacheClock, Tier};
+pub(crate) use self::progress::{CLIENT_GAVE_UP, FIXED_TOKENS};
+use self::progress::{Patience, Progress, STILL_WAITING};
+use self::standing::Standing;
+use super::residents::Reserved;
+use super::update::Ended;
+use crate::estimates::ReplicaEstimate;
 use crate::fleet::ReplicaId;
 use crate::observation::{Health, Signals};
+use crate::outcome::Outcome;
 use crate::request::id_hash;
 use crate::{Millis, elapsed};
 
@@ -16,14 +29,12 @@ pub(crate) type Slot = u16;
 const MAX_REPLICAS: usize = 16_384;
 /// A replica that left the fleet keeps its affinity this long, in case it returns.
 const FORGET_AFTER: Millis = 600_000;
-/// The cache size assumed for an engine that does not report one.
-const DEFAULT_CAPACITY_TOKENS: u64 = 500_000;
 const RECENT_DECAY_MS: f64 = 30_000.0;
 const MAX_ADAPTERS: usize = 64;
-/// Failures in a row that eject a replica.
-const EJECT_AFTER: u32 = 3;
-const FIRST_EJECTION_MS: Millis = 2_000;
-const LONGEST_EJECTION_MS: Millis = 30_000;
+/// Other gateways are taken to have heard of a request this long after it was placed.
+pub(crate) const SYNC_MS: Millis = 100;
+/// Reports whose ages put them this close together come from one scrape.
+const SAME_SCRAPE_MS: Millis = 20;
 /// Below this confidence, an engine's figures may be many seconds old.
 const LAGGING_CONFIDENCE: f64 = 0.75;
 
@@ -58,33 +69,6 @@ impl<const WINDOW_MS: Millis> Peak<WINDOW_MS> {
     }
 }
 
-/// Approximates an LRU cache by counting the tokens written to it: an entry last used more than
-/// one capacity ago has been evicted.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct CacheClock {
-    pub(crate) written: u64,
-    /// Entries stamped at or below this belong to an earlier epoch.
-    pub(crate) floor: u64,
-    pub(crate) capacity: u64,
-    pub(crate) epoch: u64,
-}
-
-impl CacheClock {
-    /// Leaves room below the clock for imported entries, which come with an age.
-    const HEADROOM: u64 = 1 << 32;
-
-    fn clear(&mut self) {
-        self.floor = self.written;
-        self.written += Self::HEADROOM;
-    }
-}
-
-impl Default for CacheClock {
-    fn default() -> Self {
-        Self { written: Self::HEADROOM, floor: 0, capacity: DEFAULT_CAPACITY_TOKENS, epoch: 0 }
-    }
-}
-
 /// The latest signals, as routing reads them.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Telemetry {
@@ -116,14 +100,6 @@ impl Telemetry {
     }
 }
 
-/// Keeps a replica that fails quickly, and so looks idle, from drawing all the traffic.
-#[derive(Clone, Copy, Debug, Default)]
-struct Standing {
-    failures: u32,
-    ejected_at: Millis,
-    ejected_for: Millis,
-}
-
 #[derive(Clone, Debug, Default)]
 pub(crate) struct ReplicaState {
     pub(crate) id: ReplicaId,
@@ -131,9 +107,18 @@ pub(crate) struct ReplicaState {
     pub(crate) recent_tokens: f64,
     pub(crate) cache: CacheClock,
     pub(crate) telemetry: Telemetry,
-    /// Prefill speed as this router has timed it, in tokens a millisecond.
-    pub(crate) prefill_speed: Option<f64>,
-    standing: Standing,
+    pub(crate) estimate: ReplicaEstimate,
+    pub(crate) standing: Standing,
+    pub(crate) progress: Progress,
+    pub(crate) backlog: Backlog,
+    pub(crate) reserved: Reserved,
+    /// When each request in flight was placed, for those that other gateways may not know of. It is
+    /// kept only under a cap on requests.
+    pub(crate) placed_lately: Vec<Millis>,
+    /// Rises whenever marks are taken back from it.
+    pub(crate) withdrawals: u32,
+    /// When this router's host last failed to follow a pick of it. Peers are not told.
+    pub(crate) bypassed_at: Option<Millis>,
     short_peak: Peak<1_000>,
     long_peak: Peak<10_000>,
     /// Engines list an adapter only while it is in use, so this outlasts the listing.
@@ -148,6 +133,41 @@ impl ReplicaState {
         self.long_peak.current = self.long_peak.current.max(self.load.requests);
     }
 
+    pub(crate) fn is_member(&self) -> bool {
+        self.absent_since.is_none()
+    }
+
+    pub(crate) fn set_estimate(&mut self, estimate: ReplicaEstimate) {
+        let positive = |rate: Option<f64>| rate.filter(|rate| rate.is_normal() && *rate > 0.0);
+        let (prefill_speed, ms_per_token) =
+            (positive(estimate.prefill_speed), positive(estimate.ms_per_token));
+        self.estimate = ReplicaEstimate { prefill_speed, ms_per_token, ..estimate };
+        self.backlog.speed = prefill_speed;
+        self.cache.resize(estimate.horizon_tokens, estimate.gpu_tokens);
+    }
+
+    /// Takes in how long the engine's counters had stood still at its last report.
+    pub(crate) fn note_stillness(&mut self, now: Millis) {
+        let Some(still_ms) = self.estimate.still_ms else { return };
+        let since_it_moved = still_ms.saturating_add(self.telemetry.age_ms(now).unwrap_or(0));
+        self.progress.moved(since_it_moved);
+        if self.standing.stalled_ms(now).is_some_and(|stalled_ms| since_it_moved < stalled_ms) {
+            self.standing.moved();
+        }
+    }
+
+    pub(crate) fn is_overdue(&self, patience: &Patience, now: Millis) -> bool {
+        let Some(age_ms) = self.telemetry.age_ms(now) else { return false };
+        let all_is_seen =
+            self.load.requests == self.backlog.streams() && self.telemetry.foreign_requests == 0.0;
+        self.progress.is_overdue(patience, &self.estimate, age_ms, all_is_seen)
+    }
+
+    fn stall(&mut self, now: Millis) {
+        self.standing.stalled(now);
+        self.progress.write_off();
+    }
+
     pub(crate) fn holds_adapter(&self, adapter: u64) -> bool {
         self.adapters.contains(&adapter)
     }
@@ -159,6 +179,7 @@ impl ReplicaState {
         self.recent_tokens = 0.0;
         self.adapters.clear();
         self.standing = Standing::default();
+        self.progress.write_off();
     }
 
     pub(crate) fn observe(&mut self, signals: &Signals, now: Millis) {
@@ -172,7 +193,8 @@ impl ReplicaState {
         {
             self.recent_tokens = 0.0;
         }
-        self.cache.capacity = signals.kv_capacity_tokens.unwrap_or(DEFAULT_CAPACITY_TOKENS);
+        self.cache.reported = signals.kv_capacity_tokens;
+        self.cache.resize(self.estimate.horizon_tokens, self.estimate.gpu_tokens);
         for name in signals.adapters.iter().flatten().take(MAX_ADAPTERS) {
             let adapter = id_hash(name.as_bytes());
             self.adapters.retain(|known| *known != adapter);
@@ -188,6 +210,18 @@ impl ReplicaState {
         let queued = signals.queue_depth.unwrap_or(0);
         let foreign =
             queued.saturating_add(signals.active_requests.unwrap_or(0)).saturating_sub(ours);
+        let counts = match signals.active_requests {
+            Some(running) if !lagging && foreign == 0 => Some(Counts { waiting: queued, running }),
+            _ => None,
+        };
+        // One scrape is reported again and again until the next.
+        let scraped_at = signals.age_ms.map(|age| now.saturating_sub(age));
+        let last_at = self.telemetry.age_ms(now).map(|age| now.saturating_sub(age));
+        if let Some(at) = scraped_at
+            && last_at.is_none_or(|last| elapsed(last, at) > SAME_SCRAPE_MS)
+        {
+            self.backlog.report(counts, at);
+        }
         self.telemetry = Telemetry {
             received_at: now,
             age_ms: signals.age_ms,
@@ -200,30 +234,6 @@ impl ReplicaState {
             foreign_queued: f64::from(foreign.min(queued)) * confidence,
         };
     }
-
-    pub(crate) fn record(&mut self, outcome: Outcome, now: Millis) {
-        let standing = &mut self.standing;
-        match outcome {
-            Outcome::Neutral => {}
-            Outcome::Served => *standing = Standing::default(),
-            Outcome::Failed => {
-                standing.failures = standing.failures.saturating_add(1);
-                let serving_time = elapsed(standing.ejected_at, now) < standing.ejected_for;
-                if standing.failures >= EJECT_AFTER && !serving_time {
-                    standing.ejected_at = now;
-                    standing.ejected_for =
-                        (standing.ejected_for * 2).clamp(FIRST_EJECTION_MS, LONGEST_EJECTION_MS);
-                }
-            }
-        }
-    }
-
-    /// After its time is up, an ejected replica gets one request at a time until one succeeds.
-    pub(crate) fn is_ejected(&self, now: Millis) -> bool {
-        let Standing { failures, ejected_at, ejected_for } = self.standing;
-        failures >= EJECT_AFTER
-            && (elapsed(ejected_at, now) < ejected_for || self.load.pending_tokens > 0)
-    }
 }
 
 fn unit_interval(value: f64) -> Option<f64> {
@@ -235,12 +245,17 @@ pub(crate) struct Replicas {
     states: Vec<ReplicaState>,
     slots: HashMap<ReplicaId, Slot>,
     free: Vec<Slot>,
-    decayed_at: Millis,
+    /// The sum of the members' horizons.
+    pub(crate) cache_tokens: u64,
 }
 
 impl Replicas {
     pub(crate) fn len(&self) -> usize {
         self.states.len()
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &ReplicaState> {
+        self.states.iter()
     }
 
     pub(crate) fn get(&self, slot: Slot) -> Option<&ReplicaState> {
@@ -292,12 +307,43 @@ impl Replicas {
         }
     }
 
-    pub(crate) fn tick(&mut self, now: Millis) {
-        let step = elapsed(self.decayed_at, now);
-        if step < 100 {
-            return;
+    /// Lets the end of an attempt count for or against its replica.
+    pub(crate) fn judge(&mut self, slot: Slot, ended: &Ended, now: Millis) {
+        let Ended { ticket, outcome, status, subject, .. } = *ended;
+        let mut excused = false;
+        if subject != 0 {
+            for (at, state) in (0..).zip(&mut self.states) {
+                match outcome {
+                    Outcome::Rejected => state.standing.acquit(subject),
+                    Outcome::Failed | Outcome::Refused if at != slot => {
+                        excused |= state.standing.excuse(subject);
+                    }
+                    _ => {}
+                }
+            }
         }
-        self.decayed_at = now;
+        let Some(state) = self.get_mut(slot) else { return };
+        state.standing.answered(ticket);
+        match outcome {
+            Outcome::Served => state.standing.served(now),
+            Outcome::Busy => state.standing.busy(status, now),
+            Outcome::Refused => state.standing.refused(subject, status, excused, now),
+            Outcome::Failed => state.standing.failed(subject, status, excused, now),
+            Outcome::Stalled => state.stall(now),
+            Outcome::Abandoned if status == Some(0) => {
+                state.standing.unanswered = state.standing.unanswered.saturating_add(1);
+            }
+            Outcome::Rejected | Outcome::Abandoned | Outcome::Bypassed => {}
+        }
+        if outcome == Outcome::Served {
+            state.progress.answered(state.load.pending_tokens);
+        }
+    }
+
+    /// `step` has passed since the last call.
+    pub(crate) fn tick(&mut self, step: Millis, now: Millis) {
+        let members = self.states.iter().filter(|state| state.is_member());
+        self.cache_tokens = members.fold(0, |sum, state| state.cache.horizon.saturating_add(sum));
         // The first-order form of exp(-t), which unlike `exp` rounds alike on every target.
         let decay = 1.0 / (1.0 + step as f64 / RECENT_DECAY_MS);
         for (slot, state) in (0..).zip(&mut self.states) {
@@ -305,6 +351,12 @@ impl Replicas {
             if state.recent_tokens < 0.01 {
                 state.recent_tokens = 0.0;
             }
+            // A longer step means that we were held up ourselves, and may have missed its answers.
+            state.progress.pass(step.min(1_000));
+            if state.is_overdue(&STILL_WAITING, now) {
+                state.stall(now);
+            }
+            state.placed_lately.retain(|at| elapsed(*at, now) < SYNC_MS);
             state.short_peak.roll(state.load.requests, now);
             state.long_peak.roll(state.load.requests, now);
             // A new VM replays old changes, so `now` can be earlier than a stamp.
@@ -313,10 +365,9 @@ impl Replicas {
                 self.slots.remove(&state.id);
                 self.free.push(slot);
                 // The clock runs on, so the index's entries for the last tenant stay dead.
-                let mut cache = state.cache;
+                let mut cache = CacheClock { epoch: 0, reported: None, ..state.cache };
                 cache.clear();
-                cache.epoch = 0;
-                cache.capacity = DEFAULT_CAPACITY_TOKENS;
+                cache.resize(None, None);
                 *state = ReplicaState { cache, ..ReplicaState::default() };
             }
         }

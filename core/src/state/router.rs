@@ -1,25 +1,28 @@
-//! One copy of the routing state. Routers that apply the same changes reach the same picks.
+//! One copy of the routing state. Routers that apply the same updates reach the same picks.
 
 use hashbrown::HashMap;
 
-use crate::change::{Change, Charge, IndexShard, Outcome, Ticket};
-use crate::exchange::HeldTotal;
-use crate::exchange::waiting::Waiting;
+use super::index::Index;
+pub use super::index::SHARDS;
+use super::ledger::Ledger;
+use super::pools::Pools;
+pub use super::replicas::Load;
+use super::replicas::Replicas;
+use super::residents::Residents;
+use super::tenants::Tenants;
+use super::update::Update;
+use crate::change::{Change, IndexShard, Ticket};
+use crate::estimates::PoolEstimate;
+use crate::exchange::{HeldTotal, RetryBudget};
 use crate::fleet::{Fleet, ReplicaId};
+use crate::learning::Learner;
 use crate::observation::Signals;
-use crate::routing::overlap::TokenScale;
-pub use crate::state::index::SHARDS;
-use crate::state::index::{Index, Key};
-use crate::state::ledger::Ledger;
-use crate::state::pools::Pools;
-pub use crate::state::replicas::Load;
-use crate::state::replicas::Replicas;
+use crate::outcome::Fault;
+use crate::queue::{OtherQueues, Queue};
 use crate::{Millis, elapsed};
 
 const HEARTBEAT_MS: Millis = 1_000;
-/// More than any router sends, so that a corrupt change cannot flood the index.
-const MAX_MARKS_PER_CHANGE: usize = 128;
-
+const FADE_EVERY_MS: Millis = 100;
 /// Tokens a millisecond, until a replica has been timed.
 const ASSUMED_PREFILL_SPEED: f64 = 10.0;
 
@@ -32,23 +35,33 @@ struct SilentPrefill {
 }
 
 /// The fleet, its signals, the ledger and the prefix index.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Router {
     fleet: Fleet,
     pub(crate) pools: Pools,
     pub(crate) replicas: Replicas,
     pub(crate) ledger: Ledger,
     pub(crate) index: Index,
-    /// By pool seed.
-    pub(crate) scales: HashMap<u64, TokenScale>,
+    pub(crate) residents: Residents,
+    pub(crate) tenants: Tenants,
+    pub(crate) other_queues: OtherQueues,
     /// The mean prompt, which stands in for requests that the ledger cannot see.
     pub(crate) typical_tokens: Option<f64>,
-    draining: Vec<SilentPrefill>,
-    /// This router's own requests that have yet to be sent.
-    pub(crate) waiting: Waiting,
+    /// By the hash of each pool's id.
+    pub(crate) pool_estimates: HashMap<u64, PoolEstimate>,
+    pub(crate) gateways: u32,
+    /// When the agent was last heard.
+    pub(crate) observed_at: Option<Millis>,
+    faded_at: Millis,
+
+    // The rest is this router's own.
+    pub(crate) learner: Learner,
+    pub(crate) queue: Queue,
     pub(crate) held: HeldTotal,
-    /// Changes made here that the host has yet to share.
-    pub(crate) outbox: Vec<Change>,
+    pub(crate) retry_budget: RetryBudget,
+    /// Updates made here that the host has yet to share.
+    pub(crate) outbox: Vec<Update>,
+    silent_prefills: Vec<SilentPrefill>,
     last_ticket: Ticket,
     heartbeat_at: Millis,
     /// The last serial that peers have been told has no charges left.
@@ -58,22 +71,12 @@ pub struct Router {
 impl Router {
     /// An empty router. `writer` must be random: it names this router's charges to every other.
     pub fn new(writer: u64) -> Self {
-        Self {
-            fleet: Fleet::default(),
-            pools: Pools::default(),
-            replicas: Replicas::default(),
-            ledger: Ledger::default(),
-            index: Index::default(),
-            scales: HashMap::new(),
-            typical_tokens: None,
-            draining: Vec::new(),
-            waiting: Waiting::default(),
-            held: HeldTotal::default(),
-            outbox: Vec::new(),
-            last_ticket: Ticket { writer, serial: 0 },
-            heartbeat_at: 0,
-            settled_serial: 0,
-        }
+        Self { last_ticket: Ticket { writer, serial: 0 }, ..Self::default() }
+    }
+
+    /// The name of this router's charges.
+    pub fn writer(&self) -> u64 {
+        self.last_ticket.writer
     }
 
     /// The fleet in force.
@@ -84,19 +87,22 @@ impl Router {
     /// Replaces the fleet. Load and affinity belong to addresses, so they carry over.
     pub fn set_fleet(&mut self, fleet: Fleet, now: Millis) {
         self.pools = Pools::new(&fleet.pools, &mut self.replicas, now);
-        let seeds = fleet.pools.iter().map(|pool| crate::request::id_hash(pool.id.as_bytes()));
-        self.scales =
-            seeds.map(|seed| (seed, self.scales.remove(&seed).unwrap_or_default())).collect();
         self.fleet = fleet;
+        let has_pool = |seed| self.pools.by_seed(seed).is_some();
+        self.learner.keep_only(|id| self.replicas.find(id).is_some(), has_pool);
+        self.pool_estimates.retain(|seed, _| has_pool(*seed));
+        self.queue.look_again();
     }
 
     /// Takes in signals that were received at `now`.
     pub fn observe(&mut self, signals: &[Signals], now: Millis) {
+        self.observed_at = Some(now);
         for signals in signals {
             if let Some(state) = self.replicas.admit_mut(signals.replica, now) {
                 state.observe(signals, now);
             }
         }
+        self.queue.look_again();
     }
 
     /// The newest epoch that a replica is known to have entered.
@@ -104,73 +110,11 @@ impl Router {
         self.replicas.find(replica).map_or(0, |state| state.cache.epoch)
     }
 
-    /// Marks the point, among the changes applied, at which a replica entered `epoch`. A router
-    /// that replays old changes needs it to tell which of them the replica has since forgotten.
+    /// Marks the point, among the updates applied, at which a replica entered `epoch`. A router
+    /// that replays old updates needs it to tell which of them the replica has since forgotten.
     pub fn enter_epoch(&mut self, replica: ReplicaId, epoch: u64, now: Millis) {
         if let Some(state) = self.replicas.admit_mut(replica, now) {
             state.restart(epoch.max(state.cache.epoch));
-        }
-    }
-
-    /// Applies a change that another router made. Each writer's changes must come in order, but any
-    /// may be lost or repeated.
-    pub fn apply(&mut self, change: &Change, now: Millis) {
-        match change {
-            Change::Placed { ticket, charge, marks } => {
-                let marks = marks.get(..MAX_MARKS_PER_CHANGE).unwrap_or(marks);
-                if self.ledger.get(*ticket).is_none() {
-                    let charged =
-                        self.ledger.charge(*ticket, *charge, marks, &mut self.replicas, now);
-                    self.remember(charge, marks, charged, now);
-                }
-            }
-            Change::Prefilled(ticket) => self.ledger.finish_prefill(*ticket, &mut self.replicas),
-            Change::Released(ticket, outcome) => self.release(*ticket, *outcome, now),
-            Change::Pinned { key, replica } => {
-                if let Some(slot) = self.replicas.admit(*replica, now) {
-                    self.index.remember(Key::pin(*key), slot, 0, &self.replicas);
-                }
-            }
-            // Our own heartbeat could only undo what we have done since.
-            Change::Heartbeat { writer, .. } if *writer == self.last_ticket.writer => {}
-            Change::Heartbeat { writer, charges } => {
-                self.ledger.reconcile(*writer, charges, &mut self.replicas, &mut self.index, now);
-            }
-        }
-    }
-
-    fn remember(&mut self, charge: &Charge, marks: &[u64], charged: bool, now: Millis) {
-        let tokens = f64::from(charge.prompt_tokens);
-        let typical = self.typical_tokens.get_or_insert(tokens);
-        *typical += (tokens - *typical) / 32.0;
-
-        let Some(slot) = self.replicas.admit(charge.replica, now) else { return };
-        if let Some(state) = self.replicas.get_mut(slot) {
-            state.recent_tokens += f64::from(charge.pending_tokens);
-        }
-        self.index.place(marks, slot, charged, &self.replicas);
-    }
-
-    fn release(&mut self, ticket: Ticket, outcome: Outcome, now: Millis) {
-        if outcome == Outcome::Served {
-            self.ledger.finish_prefill(ticket, &mut self.replicas);
-        }
-        let Some(held) = self.ledger.release(ticket, &mut self.replicas, &mut self.index) else {
-            return;
-        };
-        let Some(state) = self.replicas.get_mut(held.slot) else { return };
-        state.record(outcome, now);
-        match outcome {
-            Outcome::Served => {}
-            // A prompt that was refused or abandoned before its first token displaced nothing.
-            Outcome::Neutral => {
-                state.recent_tokens =
-                    (state.recent_tokens - f64::from(held.charge.pending_tokens)).max(0.0);
-            }
-            // Otherwise affinity would bring each retry back, until one bad prompt ejected it.
-            Outcome::Failed => {
-                held.marks.iter().for_each(|mark| self.index.forget(Key::mark(*mark), held.slot))
-            }
         }
     }
 
@@ -181,19 +125,20 @@ impl Router {
 
     /// Lets time pass; call it about ten times a second.
     pub fn advance(&mut self, now: Millis) {
-        self.replicas.tick(now);
-        self.ledger.expire(self.last_ticket.writer, &mut self.replicas, &mut self.index, now);
-
-        for prefill in std::mem::take(&mut self.draining) {
-            if self.ledger.get(prefill.ticket).is_none_or(|charge| charge.pending_tokens == 0) {
-                continue;
-            }
-            if elapsed(prefill.since, now) >= prefill.expected_ms {
-                self.commit(Change::Prefilled(prefill.ticket), now);
-            } else {
-                self.draining.push(prefill);
-            }
+        let step = elapsed(self.faded_at, now);
+        if step >= FADE_EVERY_MS {
+            self.faded_at = now;
+            self.replicas.tick(step, now);
+            self.tenants.fade(step);
+            let return_ms = self.pool_estimates.values().map(|pool| pool.return_ms).max();
+            self.residents.expire(return_ms.unwrap_or(0), &mut self.replicas, now);
         }
+        for line in self.ledger.expire(self.writer(), now) {
+            self.release(&line, None, now);
+        }
+        self.other_queues.expire(now);
+        self.note_cold_pools(now);
+        self.drain_silent_prefills(now);
 
         let Ticket { writer, serial } = self.last_ticket;
         if elapsed(self.heartbeat_at, now) >= HEARTBEAT_MS && serial != self.settled_serial {
@@ -202,7 +147,21 @@ impl Router {
             if charges.is_empty() {
                 self.settled_serial = serial;
             }
-            self.outbox.push(Change::Heartbeat { writer, charges });
+            self.outbox.push(Update::Heartbeat { writer, charges });
+        }
+    }
+
+    fn drain_silent_prefills(&mut self, now: Millis) {
+        for prefill in std::mem::take(&mut self.silent_prefills) {
+            let SilentPrefill { ticket, since, expected_ms } = prefill;
+            if self.ledger.get(ticket).is_none_or(|line| line.charge.pending_tokens == 0) {
+                continue;
+            }
+            if elapsed(since, now) >= expected_ms {
+                self.commit(Update::Prefilled { ticket, seen: false }, now);
+            } else {
+                self.silent_prefills.push(prefill);
+            }
         }
     }
 
@@ -211,14 +170,31 @@ impl Router {
         self.last_ticket
     }
 
-    /// Applies a change of our own and queues it for the others.
-    pub(crate) fn commit(&mut self, change: Change, now: Millis) {
-        self.apply(&change, now);
-        self.outbox.push(change);
+    /// Applies an update of our own and queues it for the others.
+    pub(crate) fn commit(&mut self, update: Update, now: Millis) {
+        self.apply_own(&update, now);
+        self.outbox.push(update);
     }
 
-    /// Takes the changes made here since the last call, for the host to share in this order.
-    pub fn updates(&mut self) -> impl Iterator<Item = Change> {
+    pub(crate) fn apply_own(&mut self, update: &Update, now: Millis) {
+        self.update(update, now);
+        // A reply that is not streamed shows no first token, so its pending tokens drain by the clock.
+        if let Update::Placed(placed) = update
+            && !placed.streamed
+            && let Some(state) = self.replicas.find(placed.charge.replica)
+        {
+            let speed = state.estimate.prefill_speed.unwrap_or(ASSUMED_PREFILL_SPEED);
+            let expected_ms = (state.load.pending_tokens as f64 / speed) as Millis;
+            self.silent_prefills.push(SilentPrefill {
+                ticket: placed.ticket,
+                since: now,
+                expected_ms,
+            });
+        }
+    }
+
+    /// Takes the updates made here since the last call, for the host to share in this order.
+    pub fn updates(&mut self) -> impl Iterator<Item = Update> {
         self.outbox.drain(..)
     }
 
@@ -228,20 +204,15 @@ impl Router {
         act: impl FnOnce(&mut Self) -> T,
     ) -> T {
         let result = act(self);
-        out.extend(self.updates());
+        out.extend(self.updates().filter_map(Update::into_change));
         result
     }
 
-    /// Ends a charge's prefill once its replica should have worked through its backlog.
-    pub(crate) fn drain_by_clock(&mut self, ticket: Ticket, replica: ReplicaId, since: Millis) {
-        if let Some(state) = self.replicas.find(replica) {
-            let speed = state.prefill_speed.unwrap_or(ASSUMED_PREFILL_SPEED);
-            let expected_ms = (state.load.pending_tokens as f64 / speed) as Millis;
-            self.draining.push(SilentPrefill { ticket, since, expected_ms });
-        }
+    pub(crate) fn pool_estimate(&self, seed: u64) -> PoolEstimate {
+        self.pool_estimates.get(&seed).copied().unwrap_or_default()
     }
 
-    /// Whether the model that a request names can change which replicas may serve it.
+    /// Whether the model that a request names can change what is done with it.
     pub fn model_matters(&self) -> bool {
         !self.pools.is_uniform
     }
@@ -251,9 +222,14 @@ impl Router {
         self.replicas.find(replica).map(|state| state.load).unwrap_or_default()
     }
 
-    /// Whether a replica is being avoided for its recent failures.
+    /// Whether a replica is being left out because it keeps failing, or has stalled.
     pub fn is_ejected(&self, replica: ReplicaId, now: Millis) -> bool {
-        self.replicas.find(replica).is_some_and(|state| state.is_ejected(now))
+        self.replicas.find(replica).is_some_and(|state| state.standing.is_ejected(now))
+    }
+
+    /// What has been wrong with a replica since it last served.
+    pub fn fault(&self, replica: ReplicaId, now: Millis) -> Option<Fault> {
+        self.replicas.find(replica)?.standing.fault(now)
     }
 
     /// The charges in the ledger, from every writer.

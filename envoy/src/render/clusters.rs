@@ -88,14 +88,11 @@ fn pool_cluster(pool: &Pool, destination_header: &str) -> Value {
         "override_host_sources": [{ "header": destination_header }],
         "fallback_policy": fallback(pool),
     });
-    let mut http = json!({
+    let http = json!({
         // Python servers close an idle connection after 5 s, and a request sent just then is lost.
         "common_http_protocol_options": { "idle_timeout": "3s" },
         "explicit_http_config": { "http_protocol_options": {} },
     });
-    if has_token(pool) {
-        http["http_filters"] = token_filters();
-    }
     let sockets: BTreeMap<_, _> = pool.endpoints.iter().filter_map(tls_socket).collect();
     let socket_matches = sockets.into_iter().map(|(name, socket)| {
         json!({ "name": name, "match": { "tls": name }, "transport_socket": socket })
@@ -159,24 +156,8 @@ fn protocol_options(fields: Value) -> Value {
     json!({ format!("envoy.{message}"): typed(message, fields) })
 }
 
-fn has_token(pool: &Pool) -> bool {
+pub(super) fn has_token(pool: &Pool) -> bool {
     pool.endpoints.iter().any(|endpoint| endpoint.token.is_some())
-}
-
-/// These run once the replica is chosen, and again on a retry. The header is removed first so that
-/// one replica's token cannot follow a retry to a replica that has none.
-fn token_filters() -> Value {
-    let mutations = json!({ "mutations": { "request_mutations": [
-        { "remove": "authorization" },
-        { "append": { "header": {
-            "key": "authorization",
-            "value": "%UPSTREAM_METADATA(warmroute:authorization)%",
-        } } },
-    ] } });
-    json!([
-        extension("token", "filters.http.header_mutation.v3.HeaderMutation", mutations),
-        extension("codec", "filters.http.upstream_codec.v3.UpstreamCodec", json!({})),
-    ])
 }
 
 fn tls_socket(endpoint: &Endpoint) -> Option<(String, Value)> {

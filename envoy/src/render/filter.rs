@@ -4,17 +4,40 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::{clusters, extension, typed};
+use super::{Watched, clusters, extension, file_source, type_url, typed};
 use crate::Spec;
 
 /// The filter's name in the chain, and its `vm_id`. Shared data outlives a swap only because the
 /// id stays the same.
 pub(super) const NAME: &str = "warmroute";
-pub(super) const MESSAGE: &str = "filters.http.wasm.v3.Wasm";
+const MESSAGE: &str = "filters.http.wasm.v3.Wasm";
+
+/// The same module between the router and each replica. With one `vm_id` and one module, both run
+/// in one VM.
+pub(super) const RETRIES: &str = "warmroute_retries";
 
 pub(super) fn extension_config(spec: &Spec, module: &Path) -> Value {
+    plugin(NAME, module, &plugin_config(spec), !spec.filter.header_only)
+}
+
+pub(super) fn retries_config(module: &Path) -> Value {
+    plugin(RETRIES, module, &json!({ "role": "upstream" }), true)
+}
+
+/// The entry in a chain for a plugin that is kept in a file of its own.
+pub(super) fn discovered(name: &str, dir: &Path, watched: Watched) -> Value {
+    json!({
+        "name": name,
+        "config_discovery": {
+            "config_source": file_source(dir, watched.file),
+            "type_urls": [type_url(&format!("extensions.{MESSAGE}"))],
+        },
+    })
+}
+
+fn plugin(name: &str, module: &Path, config: &Value, pauses: bool) -> Value {
     let config = json!({ "config": {
-        "name": NAME,
+        "name": name,
         "vm_config": {
             "vm_id": NAME,
             "runtime": "envoy.wasm.runtime.v8",
@@ -22,14 +45,14 @@ pub(super) fn extension_config(spec: &Spec, module: &Path) -> Value {
         },
         "configuration": {
             "@type": "type.googleapis.com/google.protobuf.StringValue",
-            "value": plugin_config(spec).to_string(),
+            "value": config.to_string(),
         },
-        "allow_on_headers_stop_iteration": !spec.filter.header_only,
+        "allow_on_headers_stop_iteration": pauses,
         // A worker whose VM has crashed answers 503 until the back-off is over.
         "failure_policy": "FAIL_RELOAD",
         "reload_config": { "backoff": { "base_interval": "0.010s", "max_interval": "0.100s" } },
     } });
-    typed("config.core.v3.TypedExtensionConfig", extension(NAME, MESSAGE, config))
+    typed("config.core.v3.TypedExtensionConfig", extension(name, MESSAGE, config))
 }
 
 fn plugin_config(spec: &Spec) -> Value {
@@ -38,6 +61,8 @@ fn plugin_config(spec: &Spec) -> Value {
         "agents": Vec::from_iter((0..spec.agents.len()).map(clusters::agent_name)),
         "module_sha256": filter.module.sha256(),
         "header_only": filter.header_only,
+        "pauses": true,
+        "retries": true,
         "filter_state": spec.access_log.is_some(),
         "paths": spec.paths,
     });

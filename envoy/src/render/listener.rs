@@ -7,13 +7,14 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::{
-    FILTER, ROUTES, clusters, extension, file_source, filter, routes, socket_address, tls,
-    type_url, typed,
+    FILTER, RETRIES, ROUTES, clusters, extension, file_source, filter, routes, socket_address, tls,
+    typed,
 };
 use crate::Spec;
 
 /// The listener's name, and the prefix of its HTTP stats.
 pub(crate) const LISTENER: &str = "traffic";
+pub(super) const TOKEN: &str = "token";
 pub(super) const API_KEYS: &str = "api_keys";
 pub(super) const SEMANTIC_ROUTER: &str = "semantic_router";
 
@@ -66,7 +67,7 @@ pub(crate) fn router_alone(address: SocketAddr, cluster: &str) -> Value {
         json!({ "match": { "prefix": "/" }, "route": { "cluster": cluster, "timeout": "0s" } });
     let manager = json!({
         "route_config": { "virtual_hosts": [{ "name": "all", "domains": ["*"], "routes": [route] }] },
-        "http_filters": [router()],
+        "http_filters": [router(&[])],
     });
     listener(address, manager)
 }
@@ -100,19 +101,27 @@ fn http_filters(spec: &Spec, dir: &Path) -> Vec<Value> {
     let mut api_keys = extension(API_KEYS, "filters.http.api_key_auth.v3.ApiKeyAuth", json!({}));
     // The route table turns it on when there are keys.
     api_keys["disabled"] = true.into();
-    let wasm = json!({
-        "name": filter::NAME,
-        "config_discovery": {
-            "config_source": file_source(dir, FILTER.file),
-            "type_urls": [type_url(&format!("extensions.{}", filter::MESSAGE))],
-        },
-    });
+    let wasm = filter::discovered(filter::NAME, dir, FILTER);
     let semantic_router = spec.semantic_router.as_ref().map(|_| semantic_router());
-    [Some(api_keys), semantic_router, Some(wasm), Some(router())].into_iter().flatten().collect()
+    [Some(api_keys), semantic_router, Some(wasm), Some(router(&upstream_filters(dir)))]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
-fn router() -> Value {
-    let fields = json!({ "suppress_envoy_headers": true });
+/// These run once the replica is chosen, and again on a retry. They are the router's and not each
+/// cluster's, since a VM's stats are named after whichever owner starts it.
+fn upstream_filters(dir: &Path) -> [Value; 3] {
+    [
+        // The routes of a pool with tokens tell it what to do.
+        extension(TOKEN, "filters.http.header_mutation.v3.HeaderMutation", json!({})),
+        filter::discovered(filter::RETRIES, dir, RETRIES),
+        extension("codec", "filters.http.upstream_codec.v3.UpstreamCodec", json!({})),
+    ]
+}
+
+fn router(upstream: &[Value]) -> Value {
+    let fields = json!({ "suppress_envoy_headers": true, "upstream_http_filters": upstream });
     extension("envoy.filters.http.router", "filters.http.router.v3.Router", fields)
 }
 

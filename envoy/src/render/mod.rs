@@ -32,6 +32,10 @@ pub(crate) const CLUSTERS: Watched =
     Watched { file: "clusters.json", stats: "cluster_manager.cds" };
 pub(crate) const FILTER: Watched =
     Watched { file: "filter.json", stats: "extension_config_discovery.http_filter.warmroute" };
+pub(crate) const RETRIES: Watched = Watched {
+    file: "retries.json",
+    stats: "extension_config_discovery.upstream_http_filter.warmroute_retries",
+};
 pub(crate) const ROUTES: Watched =
     Watched { file: "routes.json", stats: "http.traffic.rds.routes" };
 pub(crate) const LISTENERS: Watched =
@@ -68,6 +72,7 @@ impl File {
 pub(crate) fn files(spec: &Spec, dir: &Path, running: Vec<Value>) -> Vec<File> {
     let module_name = format!("{MODULE_PREFIX}{}.wasm", spec.filter.module.sha256());
     let filter = filter::extension_config(spec, &dir.join(&module_name));
+    let retries = filter::retries_config(&dir.join(&module_name));
     let module = spec.filter.module.bytes().to_vec();
     let (mut clusters, endpoints) = clusters::all(spec, dir);
     let leaving = running
@@ -84,6 +89,7 @@ pub(crate) fn files(spec: &Spec, dir: &Path, running: Vec<Value>) -> Vec<File> {
         File::watched(CLUSTERS, &overlap, clusters::hold_credentials(&overlap)),
         File::watched(ROUTES, &[routes::table(spec)], !spec.api_keys.is_empty()),
         File::watched(FILTER, &[filter], spec.filter.agent_token.is_some()),
+        File::watched(RETRIES, &[retries], false),
         File::watched(LISTENERS, &[listener::traffic(spec, dir)], spec.tls.is_some()),
         File::watched(CLUSTERS, &clusters, clusters::hold_credentials(&clusters)),
         File::json(BOOTSTRAP, &bootstrap(spec, dir), false),
@@ -120,9 +126,15 @@ pub(crate) fn make_static(bootstrap: &mut Value, resources: impl Fn(Watched) -> 
     let manager = &mut listeners[0]["filter_chains"][0]["filters"][0]["typed_config"];
     manager["rds"].take();
     manager["route_config"] = untyped(ROUTES)[0].take();
-    let mut chain = manager["http_filters"].as_array_mut().into_iter().flatten();
-    if let Some(wasm) = chain.find(|entry| entry["name"] == filter::NAME) {
-        *wasm = untyped(FILTER)[0].take();
+    for entry in manager["http_filters"].as_array_mut().into_iter().flatten() {
+        if entry["name"] == filter::NAME {
+            *entry = untyped(FILTER)[0].take();
+        }
+        let upstream = entry.pointer_mut("/typed_config/upstream_http_filters");
+        let mut upstream = upstream.and_then(Value::as_array_mut).into_iter().flatten();
+        if let Some(wasm) = upstream.find(|entry| entry["name"] == filter::RETRIES) {
+            *wasm = untyped(RETRIES)[0].take();
+        }
     }
     bootstrap["dynamic_resources"].take();
     bootstrap["static_resources"] =

@@ -5,8 +5,8 @@ use std::slice;
 
 use serde_json::{Value, json};
 
-use super::clusters::SUBSETS;
-use super::listener::{API_KEYS, SEMANTIC_ROUTER, openai_error};
+use super::clusters::{SUBSETS, has_token};
+use super::listener::{API_KEYS, SEMANTIC_ROUTER, TOKEN, openai_error};
 use super::{extension, filter, typed};
 use crate::{Pool, Spec};
 
@@ -112,15 +112,17 @@ fn forward(pool: &Pool, conditions: &[Value]) -> Value {
         "retry.host.previous_hosts.v3.PreviousHostsPredicate",
         json!({}),
     );
-    json!({
+    let mut route = json!({
         "match": { "prefix": "/", "headers": conditions },
         "route": {
             "cluster": pool.id,
             "timeout": "0s",
             "auto_host_rewrite": true,
             "retry_policy": {
-                // In each of these the replica has not seen the request, so nothing runs twice.
-                "retry_on": "connect-failure,refused-stream,reset-before-request",
+                // In the first three the replica has not seen the request. Whether any other failure
+                // is retried is up to the filter, request by request.
+                "retry_on": "connect-failure,refused-stream,reset-before-request,retriable-headers",
+                "retriable_headers": [{ "name": "x-warmroute-retry", "present_match": true }],
                 "num_retries": 10,
                 "retry_back_off": { "base_interval": "0.002s", "max_interval": "0.050s" },
                 // A dead replica has the fewest requests, so least-request keeps drawing it.
@@ -128,7 +130,24 @@ fn forward(pool: &Pool, conditions: &[Value]) -> Value {
                 "host_selection_retry_max_attempts": 20,
             },
         },
-    })
+    });
+    if has_token(pool) {
+        route["typed_per_filter_config"][TOKEN] = replica_token();
+    }
+    route
+}
+
+/// The header is removed first so that one replica's token cannot follow a retry to a replica that
+/// has none.
+fn replica_token() -> Value {
+    let mutations = json!({ "mutations": { "request_mutations": [
+        { "remove": "authorization" },
+        { "append": { "header": {
+            "key": "authorization",
+            "value": "%UPSTREAM_METADATA(warmroute:authorization)%",
+        } } },
+    ] } });
+    typed("extensions.filters.http.header_mutation.v3.HeaderMutationPerRoute", mutations)
 }
 
 /// The keys live here, not in the listener, so that revoking one reaches open connections at once.

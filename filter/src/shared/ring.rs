@@ -31,6 +31,8 @@ pub(crate) enum EntryKind {
     Observations = 5,
     /// A replica's id, and the epoch that it entered here.
     Epoch = 6,
+    /// The queue of a worker that holds requests, and wants to hear when there is room.
+    Sleeper = 7,
 }
 
 pub(crate) struct Entry<'a> {
@@ -55,6 +57,7 @@ impl<'a> Entry<'a> {
             EntryKind::Fleet,
             EntryKind::Observations,
             EntryKind::Epoch,
+            EntryKind::Sleeper,
         ];
         std::iter::from_fn(move || {
             let stamp = take_u64(&mut bytes)?;

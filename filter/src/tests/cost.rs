@@ -13,7 +13,7 @@ fn calls_for(tokens: usize) -> Vec<&'static str> {
 #[test]
 fn a_streamed_request_stays_within_its_budget_of_host_calls() {
     let calls = calls_for(1);
-    assert!(calls.len() <= 23, "{} calls: {calls:?}", calls.len());
+    assert!(calls.len() <= 25, "{} calls: {calls:?}", calls.len());
 }
 
 #[test]

@@ -136,6 +136,16 @@ impl Host for FakeHost {
         self.call("buffer").buffer.get(range).map(Vec::from)
     }
 
+    fn set_buffer(&self, _: Buffer, range: Range<usize>, bytes: &[u8]) -> bool {
+        let buffer = &mut self.call("set_buffer").buffer;
+        let end = buffer.len();
+        if range.start != 0 && range.start < end {
+            return false;
+        }
+        buffer.splice(range.start.min(end)..range.end.min(end), bytes.iter().copied());
+        true
+    }
+
     fn headers(&self, _: HeaderMap) -> Option<Headers> {
         let state = self.call("headers");
         let pairs = state.headers.iter().map(|(name, value)| (name.as_str(), value.clone()));
@@ -162,8 +172,8 @@ impl Host for FakeHost {
         self.call("set_property").properties.insert(name.to_owned(), value.to_owned());
     }
 
-    fn resume_request(&self) {
-        self.call("resume_request");
+    fn resume(&self, _: HeaderMap) {
+        self.call("resume");
     }
 
     fn respond(&self, _: u16, _: &str, _: &Headers, _: &str) -> bool {
@@ -183,6 +193,18 @@ impl Host for FakeHost {
         let cas = Cas(state.last_number);
         state.shared.insert(key.to_owned(), Shared { value: value.to_vec(), cas });
         true
+    }
+
+    fn register_queue(&self, _: &str) -> Option<u32> {
+        Some(self.call("register_queue").last_number)
+    }
+
+    fn add_to_queue(&self, _: u32) {
+        self.call("add_to_queue");
+    }
+
+    fn take_from_queue(&self, _: u32) {
+        self.call("take_from_queue");
     }
 
     fn open_stream(&self, target: &[u8], _: &Headers) -> Option<u32> {

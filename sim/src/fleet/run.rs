@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 
 use hashbrown::HashMap;
-use warmroute_core::change::Change;
+use warmroute_core::update::Update;
 
 use super::{Micros, Picker, Released, Verdict, VirtualFleet, spray};
 use crate::engine::{Engine, Job, Token};
@@ -34,7 +34,7 @@ struct Gateway {
 /// Changes on their way from one gateway to the others.
 struct News {
     from: usize,
-    changes: Vec<Change>,
+    changes: Vec<Update>,
 }
 
 /// A request that has reached a gateway and not ended.

@@ -143,6 +143,7 @@ impl PoolMember<'_> {
             served_models: profile.accepted_names().to_vec(),
             context_length: backend.context_length.or(profile.context_length),
             cordoned: self.found.draining || cordoned.contains(&self.found.addr),
+            ..Replica::default()
         };
         profile.targets().map(replica).collect()
     }

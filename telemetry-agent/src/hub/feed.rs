@@ -93,7 +93,7 @@ fn observations(snapshot: &SignalsSnapshot) -> Observations {
     for signals in &mut signals {
         signals.age_ms = signals.age_ms.map(|age| age.saturating_add(waited));
     }
-    signals.into()
+    Observations { estimates: Some(snapshot.estimates.clone().into()), ..signals.into() }
 }
 
 /// One shard a message, so that changes are not kept waiting behind the whole index.

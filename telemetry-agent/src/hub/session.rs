@@ -13,7 +13,7 @@ use tonic::{Request, Response, Status, Streaming};
 use warmroute_core::change::IndexShard;
 use warmroute_core::router::SHARDS;
 use warmroute_wire::v1::{AgentMessage, GatewayMessage, Hello};
-use warmroute_wire::{decode_change, decode_record};
+use warmroute_wire::{decode_record, decode_update};
 
 use super::{GatewayInfo, Link, MAX_MESSAGE_BYTES, feed};
 use crate::service::agent_server::{Agent, AgentServer};
@@ -121,8 +121,8 @@ impl Session {
             // Even those that this agent cannot read: they may be from a newer filter.
             state.hub.relay(gateway, &changes);
             let (mut router, now) = (state.router(), state.now());
-            for change in changes.iter().filter_map(|change| decode_change(change)) {
-                router.apply(&change, now);
+            for change in changes.iter().filter_map(|change| decode_update(change)) {
+                router.update(&change, now);
             }
         }
         for shard in message.index {
@@ -134,7 +134,7 @@ impl Session {
         let mut dropped = message.records_dropped;
         for record in &message.records {
             match decode_record(record) {
-                Some(record) => state.decisions.record(name, record),
+                Some(record) => state.record(name, record),
                 None => dropped = dropped.saturating_add(1),
             }
         }

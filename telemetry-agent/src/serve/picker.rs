@@ -8,6 +8,7 @@ mod replies;
 mod request;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use envoy_types::pb::envoy::service::ext_proc::v3::external_processor_server::{
     ExternalProcessor, ExternalProcessorServer,
@@ -15,6 +16,8 @@ use envoy_types::pb::envoy::service::ext_proc::v3::external_processor_server::{
 use envoy_types::pb::envoy::service::ext_proc::v3::{ProcessingRequest, ProcessingResponse};
 use futures::StreamExt;
 use futures::stream::BoxStream;
+use tokio::runtime::Handle;
+use tokio::sync::{Mutex, OwnedMutexGuard};
 use tokio_stream::wrappers::WatchStream;
 use tonic::server::NamedService;
 use tonic::{Request, Response, Status, Streaming};
@@ -30,10 +33,17 @@ use crate::state::State;
 
 /// A buffering gateway sends a whole body in one message.
 const MAX_MESSAGE_BYTES: usize = held::MAX_BODY_BYTES + (1 << 20);
+const QUEUE_TICK: Duration = Duration::from_millis(5);
 
 /// The ext_proc and health services.
 pub(crate) fn routes(state: Arc<State>, fallbacks: usize) -> axum::Router {
-    let picker = Picker { state, fallbacks, mailboxes: Arc::default(), name: "picker".into() };
+    let picker = Picker {
+        state,
+        fallbacks,
+        mailboxes: Arc::default(),
+        queue_timer: Arc::default(),
+        name: "picker".into(),
+    };
     let processor = ExternalProcessorServer::new(picker.clone());
     tonic::service::Routes::new(processor.max_decoding_message_size(MAX_MESSAGE_BYTES))
         .add_service(HealthServer::new(picker))
@@ -45,6 +55,8 @@ struct Picker {
     state: Arc<State>,
     fallbacks: usize,
     mailboxes: Arc<Mailboxes>,
+    /// Held by the task that runs while requests wait.
+    queue_timer: Arc<Mutex<()>>,
     /// What its decisions have in place of a gateway's name.
     name: Arc<str>,
 }
@@ -52,14 +64,34 @@ struct Picker {
 impl Picker {
     /// Gives the router an event, and sends on each request that can then stop waiting.
     fn act<T>(&self, event: impl FnOnce(&mut Router, Millis) -> T) -> T {
-        self.state.act(|router, now, out| {
+        self.state.act(|router, now| {
             let result = event(router, now);
+            router.set_draining(!self.state.is_ready());
             while let Some(dispatch) = router.dispatch(now) {
                 self.mailboxes.post(dispatch);
             }
-            out.extend(router.updates());
+            if router.waiting() > 0
+                && let Ok(runtime) = Handle::try_current()
+                && let Ok(only_one) = self.queue_timer.clone().try_lock_owned()
+            {
+                runtime.spawn(self.clone().watch_queue(only_one));
+            }
             result
         })
+    }
+
+    /// Room also comes from the clock, from the agent's scrapes and from other gateways.
+    async fn watch_queue(self, only_one: OwnedMutexGuard<()>) {
+        let mut only_one = Some(only_one);
+        while only_one.is_some() {
+            tokio::time::sleep(QUEUE_TICK).await;
+            // It is given up under the router's lock, so that the next request to wait finds it free.
+            self.act(|router, _| {
+                if router.waiting() == 0 {
+                    only_one = None;
+                }
+            });
+        }
     }
 }
 
@@ -72,6 +104,7 @@ impl ExternalProcessor for Picker {
         request: Request<Streaming<ProcessingRequest>>,
     ) -> Result<Response<Self::ProcessStream>, Status> {
         self.state.wait_until_ready().await?;
+        self.state.hub.note_picker_used();
         let start = (Call::new(self.clone()), request.into_inner());
         let replies = futures::stream::unfold(start, |(mut call, mut inbound)| async {
             let reply = call.next_reply(&mut inbound).await?;

@@ -44,6 +44,15 @@ fn narrow(arg: &Val) -> u32 {
     arg.i32().or(arg.i64().map(|wide| wide as i32)).unwrap_or_default() as u32
 }
 
+/// The cluster that a `GrpcService` names. Like Envoy, this also takes a bare name.
+fn cluster_of(target: &[u8]) -> String {
+    let name = match target {
+        [0x0A, _, 0x0A, len, rest @ ..] => &rest[..usize::from(*len)],
+        name => name,
+    };
+    String::from_utf8(name.to_vec()).expect("a name")
+}
+
 type Outcome = Result<(), Status>;
 
 struct Call<'a> {
@@ -221,7 +230,7 @@ impl<'a> Call<'a> {
                     vm: Vm(self.caller.data().this.upgrade()?),
                     root: self.caller.data().context,
                     token,
-                    cluster: self.text(cluster, len),
+                    cluster: cluster_of(&self.bytes(cluster, len)),
                     metadata: Headers::decode(&self.bytes(metadata, metadata_len)),
                     opened_at_ms: self.process.borrow().monotonic_ms,
                     sent: Vec::new(),

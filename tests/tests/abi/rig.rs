@@ -144,7 +144,8 @@ impl Turn {
     }
 
     pub(crate) fn finish(self) -> Routed {
-        self.request.respond_with(b"data: {\"choices\":[]}\n\n", false);
+        self.request
+            .respond_with(b"data: {\"choices\":[{\"delta\":{\"content\":\"a\"}}]}\n\n", false);
         self.request.respond_with(b"data: [DONE]\n\n", true);
         self.request.end();
         let reason = self.response.get(headers::REASON).unwrap_or_default();

@@ -29,6 +29,8 @@ pub(super) enum Format {
     /// None that we know or need.
     #[default]
     Unread,
+    /// An upload to transcribe or translate.
+    Audio,
     Api(Api),
     /// Those of the engines' own routes.
     Native,
@@ -40,7 +42,6 @@ pub(super) enum Format {
 
 /// What a path asks for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[allow(dead_code)]
 pub(crate) struct Operation {
     /// The API that it belongs to, which tells how to read its reply.
     pub(crate) api: Option<Api>,
@@ -51,6 +52,15 @@ pub(crate) struct Operation {
 }
 
 impl Operation {
+    /// Whether running it twice does no harm, whatever its body says.
+    pub(crate) fn is_repeatable_unread(self) -> bool {
+        match self.format {
+            Format::Api(Api::Responses) => false,
+            Format::Unread => self.work == Work::Free,
+            _ => true,
+        }
+    }
+
     /// Reads `path` from its end, as [`classify`] does.
     pub(crate) fn of(path: &str) -> Self {
         use Api::{Chat, Embeddings, Messages, Responses};
@@ -76,6 +86,7 @@ impl Operation {
             ["batch", "completions", "chat"] => (Some(Chat), Generates, ChatBatch),
             ["chat" | "generate", "api", ..] => (None, Generates, Ollama),
             ["generate" | "completion" | "infill", ..] => (None, Generates, Native),
+            ["transcriptions" | "translations", "audio", ..] => (None, Generates, Format::Audio),
             _ => (None, Generates, Unread),
         };
         Self { api: None, needs, work, format }

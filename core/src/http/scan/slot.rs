@@ -63,7 +63,7 @@ pub(super) fn of_body_field(format: Format, key: &[u8]) -> (Slot, Option<Section
     let (slot, section) = match (format, key) {
         (_, b"model") => return (Slot::Model, None),
         (_, b"stream") => return (Slot::Stream, None),
-        (Format::Unread, _) => return (Slot::Ignored, None),
+        (Format::Unread | Format::Audio, _) => return (Slot::Ignored, None),
         (Format::Api(Api::Responses), b"background") => return (Slot::Background, None),
         (Format::Api(Api::Responses), b"conversation") => return (Slot::Conversation, None),
         (_, b"cache_salt") => (Slot::Value, Section::CacheSalt),

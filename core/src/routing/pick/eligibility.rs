@@ -1,17 +1,25 @@
 //! Which of a pool's members can take a request, and why the others cannot.
 
-use super::Query;
+use smallvec::SmallVec;
+
 use super::prompt::Prompt;
-use crate::Millis;
+use super::{Query, Terms};
 use crate::decision::{Excluded, Exclusion};
 use crate::fleet::Role;
+use crate::outcome::{Attempt, Outcome};
 use crate::request::{Api, id_hash};
 use crate::router::Router;
+use crate::routing::route::DESTINATIONS;
 use crate::state::pools::{Member, PoolView};
 use crate::state::replicas::{ReplicaState, Slot};
+use crate::{Millis, elapsed};
 
 /// Endpoints named for each cause of exclusion.
 const NAMED_PER_CAUSE: usize = 4;
+/// How long a replica is avoided after the host could not follow a pick of it.
+const BYPASSED_MS: Millis = 1_000;
+/// How long a stalled replica is tried only with requests that can be moved off it again.
+const CAUTIOUS_MS: Millis = 60_000;
 
 /// What a request asks of a replica.
 pub(super) struct Needs<'a> {
@@ -23,17 +31,20 @@ pub(super) struct Needs<'a> {
 }
 
 impl<'a> Needs<'a> {
-    pub(super) fn of(prompt: &Prompt<'_>, query: &Query<'a>) -> Self {
-        let facts = query.facts;
-        // The body reaches the replica unchanged, so its name is the one that must be served.
+    pub(super) fn of(prompt: &Prompt<'_>, query: &Query<'a>, terms: &Terms<'_>) -> Self {
+        let (facts, pool) = (query.facts, prompt.pool);
+        // What counts is the name that reaches the replica.
+        let sent = pool.served_name.as_deref().or(facts.model.as_deref()).or(query.model);
         let name = match prompt.adapter {
-            Some(_) => None,
-            None => facts.model.as_deref().or(query.model),
+            // Few engines list adapters beside their models, and then only the others lack it.
+            Some(adapter) => Some(adapter).filter(|adapter| pool.lists_name(*adapter)),
+            None => {
+                sent.map(|name| id_hash(name.as_bytes())).filter(|name| pool.serves_name(*name))
+            }
         };
-        let name = name.map(|name| id_hash(name.as_bytes()));
         Self {
-            api: query.api,
-            name: name.filter(|name| prompt.pool.serves_name(*name)),
+            api: query.api.or(terms.needs),
+            name,
             tokens: (!facts.marks.is_empty() && !facts.batch).then_some(prompt.tokens),
             subset: query.subset,
             response_home: prompt.response_home,
@@ -65,7 +76,7 @@ fn unfit(router: &Router, state: &ReplicaState, now: Millis) -> Option<Exclusion
     let settings = &router.fleet().settings;
     if state.telemetry.is_unhealthy(settings.ttl_ms, now) {
         Some(Exclusion::Unhealthy)
-    } else if state.is_ejected(now) {
+    } else if state.standing.is_ejected(now) {
         Some(Exclusion::Ejected)
     } else if settings.max_requests_per_replica.is_some_and(|cap| state.load.requests >= cap) {
         Some(Exclusion::AtCapacity)
@@ -78,6 +89,9 @@ fn unfit(router: &Router, state: &ReplicaState, now: Millis) -> Option<Exclusion
 pub(super) struct Eligible {
     /// Positions in the pool.
     pub(super) members: Vec<usize>,
+    /// Those that are to be tried only after the others.
+    pub(super) reserves: SmallVec<[usize; DESTINATIONS]>,
+    pub(super) avoided: Vec<Attempt>,
     pub(super) excluded: Vec<Excluded>,
     /// The youngest telemetry among them or, if there are none, in the pool.
     pub(super) newest_age_ms: Option<u64>,
@@ -95,7 +109,9 @@ impl Eligible {
                 member.slot == *home
                     && matches!(
                         verdict(member),
-                        None | Some(Exclusion::AtCapacity | Exclusion::Ejected)
+                        None | Some(
+                            Exclusion::AtCapacity | Exclusion::Ejected | Exclusion::Cordoned
+                        )
                     )
             })
         });
@@ -103,9 +119,11 @@ impl Eligible {
         eligible.members.reserve(pool.members.len());
         for (at, member) in pool.members.iter().enumerate() {
             let elsewhere = home.is_some_and(|home| home != member.slot);
-            // A home that has been failing is still the only replica that can answer.
-            let verdict = verdict(member)
-                .filter(|why| *why != Exclusion::Ejected || home != Some(member.slot));
+            // A home that is failing or cordoned is still the only replica that can answer.
+            let verdict = match verdict(member) {
+                Some(Exclusion::Ejected | Exclusion::Cordoned) if home == Some(member.slot) => None,
+                verdict => verdict,
+            };
             match verdict.or(elsewhere.then_some(Exclusion::ResponseElsewhere)) {
                 Some(why) => eligible.exclude(member, why),
                 None => eligible.members.push(at),
@@ -120,12 +138,65 @@ impl Eligible {
         eligible
     }
 
-    /// Leaves out the members of weight 0, unless there are no others.
-    pub(super) fn spare_last_resorts(&mut self, pool: &PoolView) {
-        let has_weight = |at: &usize| pool.members.get(*at).is_some_and(|it| it.has_weight());
-        if self.members.iter().any(has_weight) {
-            self.members.retain(has_weight);
+    /// How many more requests the members may take, under a cap.
+    pub(super) fn places_left(&self, router: &Router, pool: &PoolView) -> Option<u32> {
+        let cap = router.fleet().settings.max_requests_per_replica?;
+        let states =
+            self.members.iter().filter_map(|at| router.replicas.get(pool.members.get(*at)?.slot));
+        states.map(|state| cap.saturating_sub(state.load.requests)).reduce(u32::saturating_add)
+    }
+
+    /// Sets aside the members that are best avoided, as long as others remain.
+    pub(super) fn narrow(
+        &mut self,
+        router: &Router,
+        prompt: &Prompt<'_>,
+        terms: &Terms<'_>,
+        now: Millis,
+    ) {
+        let pool = prompt.pool;
+        let objection = |member: &Member| {
+            let state = router.replicas.get(member.slot)?;
+            let subjects = [prompt.subjects.name, prompt.subjects.key];
+            let attempt =
+                |outcome, status| Some(Attempt::new(&member.replica.endpoint, outcome, status));
+            let is_stalled = || state.standing.stalled_ms(now).is_some_and(|ms| ms < CAUTIOUS_MS);
+            match state.standing.objection(subjects, now) {
+                Some(fault) => attempt(fault.outcome, fault.status),
+                None if !terms.can_move && state.standing.is_still() && is_stalled() => {
+                    attempt(Outcome::Stalled, None)
+                }
+                None if state.bypassed_at.is_some_and(|at| elapsed(at, now) < BYPASSED_MS) => {
+                    attempt(Outcome::Bypassed, None)
+                }
+                None => None,
+            }
+        };
+        let avoided = self.prefer(pool, |member| objection(member).is_none());
+        let avoided = avoided.iter().filter_map(|at| objection(pool.members.get(*at)?));
+        self.avoided = avoided.take(NAMED_PER_CAUSE).collect();
+        self.prefer(pool, Member::has_weight);
+        // Some engines load an adapter on demand, and only a try can tell which.
+        if prompt.adapter.is_some() && !terms.can_retry {
+            self.prefer(pool, |member| prompt.lists_adapter(router, member));
         }
+        if prompt.adapter.is_some() {
+            let lists = |at: &&usize| {
+                pool.members.get(**at).is_some_and(|it| prompt.lists_adapter(router, it))
+            };
+            self.reserves.extend(self.members.iter().find(lists).copied());
+        }
+    }
+
+    /// Keeps only the members that pass `test`, if any does, and returns the others.
+    fn prefer(&mut self, pool: &PoolView, test: impl Fn(&Member) -> bool) -> Vec<usize> {
+        let passes = |at: &usize| pool.members.get(*at).is_some_and(&test);
+        if self.members.iter().all(passes) || !self.members.iter().any(passes) {
+            return Vec::new();
+        }
+        let others = Vec::from_iter(self.members.extract_if(.., |at| !passes(at)));
+        self.reserves.insert_many(0, others.iter().copied().take(DESTINATIONS));
+        others
     }
 
     fn exclude(&mut self, member: &Member, why: Exclusion) {

@@ -2,20 +2,29 @@
 
 use std::sync::Arc;
 
-use super::Query;
+use super::scoring::Scorer;
+use super::{Placement, Query, Subjects, Terms};
 use crate::mix;
-use crate::request::id_hash;
+use crate::request::{Mark, RequestFacts, id_hash};
 use crate::router::Router;
+use crate::routing::overlap;
+use crate::routing::route::Route;
+use crate::scan::Work;
 use crate::state::index::Key;
-use crate::state::pools::{Naming, PoolView};
+use crate::state::pools::{Member, Naming, PoolView};
 use crate::state::replicas::Slot;
+use crate::update::Footprint;
 
 /// The size assumed for a prompt that could not be measured.
 const UNKNOWN_PROMPT_BYTES: u32 = 2_048;
+/// How many messages back from its end a prompt is searched for the turn that it continues.
+const TURN_MESSAGES: usize = 16;
 
 pub(super) struct Prompt<'a> {
     pub(super) pool: &'a Arc<PoolView>,
     pub(super) naming: Naming,
+    pub(super) work: Work,
+    pub(super) subjects: Subjects,
     /// The logical model, for the record.
     pub(super) model: &'a str,
     /// The hash of the adapter's name.
@@ -35,7 +44,7 @@ pub(super) struct Prompt<'a> {
 
 impl<'a> Prompt<'a> {
     /// `None` if no pool can be told.
-    pub(super) fn of(router: &'a Router, query: &Query<'a>) -> Option<Self> {
+    pub(super) fn of(router: &'a Router, query: &Query<'a>, terms: &Terms<'_>) -> Option<Self> {
         let facts = query.facts;
         let name = query.model.or(facts.model.as_deref());
         let response = facts.previous_response.map(Key::response);
@@ -63,15 +72,27 @@ impl<'a> Prompt<'a> {
         };
         let tokens_per_byte = match query.prompt_tokens {
             Some(tokens) => f64::from(tokens) / f64::from(bytes),
-            None => router.scales.get(&pool.seed).copied().unwrap_or_default().tokens_per_byte(),
+            None if terms.work == Work::Free => 0.0,
+            None => router.pool_estimate(pool.seed).tokens_per_byte,
         };
         let estimate = || (f64::from(bytes) * tokens_per_byte).ceil() as u32;
+        let scope = mix(pool.seed, adapter.or(own_name).map_or(0, hash));
+        let short = |hash: u64| hash as u32 | 1;
+        // A 404 for a stored response, or for a path that we do not know, says nothing of the name.
+        let api = query.api.filter(|_| response.is_none() && naming != Naming::Unknown);
+        let subjects = Subjects {
+            prompt: facts.marks.last().map_or(0, |last| short(mix(scope, last.hash))),
+            name: api.map_or(0, |api| short(mix(mix(scope, name.map_or(0, hash)), api as u64))),
+            key: short(mix(pool.seed, terms.key.into())),
+        };
         Some(Self {
             pool,
             naming,
+            work: terms.work,
+            subjects,
             model: own_name.unwrap_or(&pool.model),
             adapter: adapter.map(hash),
-            scope: mix(pool.seed, adapter.or(own_name).map_or(0, hash)),
+            scope,
             bytes,
             tokens: query.prompt_tokens.unwrap_or_else(estimate),
             tokens_per_byte,
@@ -79,6 +100,49 @@ impl<'a> Prompt<'a> {
             session: query.session.map(|session| Key::session(pool.seed, session).0),
             response_home,
         })
+    }
+
+    /// Whether it names an adapter that `member` says it has.
+    pub(super) fn lists_adapter(&self, router: &Router, member: &Member) -> bool {
+        let state = router.replicas.get(member.slot);
+        self.adapter.zip(state).is_some_and(|(adapter, state)| state.holds_adapter(adapter))
+    }
+
+    pub(super) fn placement(
+        &self,
+        route: Route,
+        scorer: &Scorer<'_>,
+        facts: &RequestFacts,
+    ) -> Placement {
+        let mut keys = overlap::keys_to_remember(self.scope, &facts.marks);
+        // A replica that has served an adapter probably still holds it.
+        keys.extend(self.adapter.map(|_| Key::mark(self.scope).0));
+        let key = |mark: &Mark| overlap::key(self.scope, mark).0;
+        let turns = facts.marks.iter().rev().skip(1).filter(|mark| mark.boundary);
+        let residents = &scorer.router.residents;
+        let earlier =
+            turns.take(TURN_MESSAGES).find_map(|mark| residents.earlier(key(mark), scorer.now));
+        let opening = scorer.overlap.shared_opening;
+        Placement {
+            route,
+            keys,
+            session: self.session,
+            streaming: facts.stream,
+            footprint: Footprint {
+                key: facts.marks.last().map_or(0, key),
+                continues: earlier.map_or(0, |earlier| earlier.key),
+                shared_key: opening.as_ref().map_or(0, key),
+                shared_tokens: opening.map_or(0, |mark| self.tokens_in(mark.offset)),
+            },
+            subjects: self.subjects,
+            lost_response: facts.previous_response.filter(|_| self.response_home.is_none()),
+            text_bytes: self.is_all_text.then_some(self.bytes),
+            returned_after_ms: earlier.map(|earlier| earlier.idle_ms),
+        }
+    }
+
+    pub(super) fn tokens_in(&self, bytes: u32) -> u32 {
+        (f64::from(bytes) * self.tokens_per_byte) as u32
     }
 
     pub(super) fn session_home(&self, router: &Router) -> Option<Slot> {

@@ -2,6 +2,7 @@
 
 use smallvec::SmallVec;
 
+use super::Claim;
 use super::prompt::Prompt;
 use crate::decision::{Candidate, CostInputs, Reason};
 use crate::observation::Freshness;
@@ -46,6 +47,14 @@ struct Means {
     recent_tokens: f64,
 }
 
+/// A member, with what is known of it.
+pub(super) struct Contender<'a> {
+    /// A position in the pool.
+    pub(super) at: usize,
+    pub(super) member: &'a Member,
+    pub(super) state: &'a ReplicaState,
+}
+
 /// What each candidate is measured against.
 struct Baseline {
     /// Means over the fresh candidates, if there are any.
@@ -58,20 +67,26 @@ struct Baseline {
 pub(super) struct Scorer<'a> {
     pub(super) router: &'a Router,
     pub(super) prompt: &'a Prompt<'a>,
-    pub(super) overlap: Overlap,
+    pub(super) overlap: Overlap<'a>,
+    /// What requests ahead in the queue are waiting to send.
+    pub(super) ahead: &'a [Claim],
     pub(super) seed: u64,
     pub(super) now: Millis,
 }
 
 impl Scorer<'_> {
-    pub(super) fn rank(&self, members: &[usize], session_home: Option<Slot>) -> Ranking {
+    pub(super) fn rank(&self, members: &[usize]) -> Ranking {
+        self.rank_from(members, self.prompt.session_home(self.router))
+    }
+
+    pub(super) fn rank_from(&self, members: &[usize], session_home: Option<Slot>) -> Ranking {
         let baseline = self.survey(members);
         let home = session_home.filter(|home| self.hint_applies(*home, members, &baseline));
         let adapter_homes = self.adapter_homes();
         let weights = &self.router.fleet().settings.weights;
 
         let mut leaders: SmallVec<[Scored; LEADERS + 1]> = SmallVec::new();
-        for (at, member, state) in self.candidates(members) {
+        for Contender { at, member, state } in self.candidates(members) {
             let mut inputs = self.inputs(member, state, &baseline);
             inputs.adapter_missing = self.prompt.adapter.is_some_and(|adapter| {
                 !state.holds_adapter(adapter) && adapter_homes.binary_search(&member.slot).is_err()
@@ -104,9 +119,19 @@ impl Scorer<'_> {
         Ranking { leaders, reason }
     }
 
+    fn cached_tokens(&self, scored: &Scored) -> u32 {
+        self.prompt.tokens.saturating_sub(scored.inputs.uncached_tokens.ceil() as u32)
+    }
+
     pub(super) fn target(&self, scored: &Scored) -> Target {
-        let uncached = scored.inputs.uncached_tokens.ceil() as u32;
-        Target { member: scored.member, cached_tokens: self.prompt.tokens.saturating_sub(uncached) }
+        let mut target = Target::cold(scored.member);
+        target.cached_tokens = self.cached_tokens(scored);
+        if let Some(Contender { member, state, .. }) = self.candidate(scored.member) {
+            let tokens_in = |bytes| self.prompt.tokens_in(bytes);
+            target.history = self.overlap.history(member.slot, &state.cache, tokens_in);
+            target.backlog_tokens = state.backlog.tokens_left(self.now) as u64;
+        }
+        target
     }
 
     pub(super) fn describe(&self, scored: &Scored) -> Option<Candidate> {
@@ -120,21 +145,20 @@ impl Scorer<'_> {
             freshness: self.freshness(state),
             telemetry_age_ms: state.telemetry.age_ms(self.now),
             confidence: state.telemetry.confidence,
-            cached_tokens: self.target(scored).cached_tokens,
+            cached_tokens: self.cached_tokens(scored),
             inputs: scored.inputs,
             cost: scored.cost,
             tie_break: scored.tie_break,
         })
     }
 
-    fn candidates(
-        &self,
-        members: &[usize],
-    ) -> impl Iterator<Item = (usize, &Member, &ReplicaState)> {
-        members.iter().filter_map(|at| {
-            let member = self.prompt.pool.members.get(*at)?;
-            Some((*at, member, self.router.replicas.get(member.slot)?))
-        })
+    pub(super) fn candidate(&self, at: usize) -> Option<Contender<'_>> {
+        let member = self.prompt.pool.members.get(at)?;
+        Some(Contender { at, member, state: self.router.replicas.get(member.slot)? })
+    }
+
+    pub(super) fn candidates(&self, members: &[usize]) -> impl Iterator<Item = Contender<'_>> {
+        members.iter().filter_map(|at| self.candidate(*at))
     }
 
     fn freshness(&self, state: &ReplicaState) -> Freshness {
@@ -161,7 +185,7 @@ impl Scorer<'_> {
             most_uncached: 0.0,
         };
         let (mut fresh, mut foreign, mut recent) = (0.0, 0.0, 0.0);
-        for (_, member, state) in self.candidates(members) {
+        for Contender { member, state, .. } in self.candidates(members) {
             if self.freshness(state) == Freshness::Fresh {
                 fresh += 1.0;
                 foreign += state.telemetry.foreign_requests;
@@ -181,12 +205,13 @@ impl Scorer<'_> {
     /// under heavy load.
     fn hint_applies(&self, home: Slot, members: &[usize], baseline: &Baseline) -> bool {
         let is_deepest = |slot| self.overlap.remainder(slot).uncached <= baseline.least_uncached;
-        let mut deepest = self.candidates(members).filter(|(_, member, _)| is_deepest(member.slot));
+        let mut deepest =
+            self.candidates(members).filter(|Contender { member, .. }| is_deepest(member.slot));
         let has_room = |state| {
             self.known_requests(state) <= 2.0 * baseline.least_requests + SESSION_LOAD_SLACK
         };
-        deepest.any(|(_, member, _)| member.slot != home)
-            && (self.candidates(members)).any(|(_, member, state)| {
+        deepest.any(|Contender { member, .. }| member.slot != home)
+            && (self.candidates(members)).any(|Contender { member, state, .. }| {
                 member.slot == home && is_deepest(home) && has_room(state)
             })
     }
@@ -209,10 +234,12 @@ impl Scorer<'_> {
         };
         let typical = self.router.typical_tokens.unwrap_or(f64::from(self.prompt.tokens));
         let remainder = self.overlap.remainder(member.slot);
+        let claims = self.ahead.iter().filter(|claim| claim.slot == member.slot);
+        let claimed = claims.fold(0.0, |sum, claim| sum + claim.tokens);
         CostInputs {
             uncached_tokens: remainder.uncached * self.prompt.tokens_per_byte,
             discounted_tokens: remainder.discounted * self.prompt.tokens_per_byte,
-            pending_tokens: state.load.pending_tokens as f64 + queued * typical,
+            pending_tokens: state.load.pending_tokens as f64 + queued * typical + claimed,
             requests: f64::from(state.load.requests) + foreign,
             resident_tokens: state.load.resident_tokens as f64 + foreign * typical,
             recent_tokens,

@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use crate::mix;
-use crate::state::replicas::{CacheClock, ReplicaState, Replicas, Slot};
+use crate::state::replicas::{CacheClock, ReplicaState, Replicas, Slot, Tier};
 
 const SESSION_SCOPE: u64 = 1;
 const RESPONSE_SCOPE: u64 = 2;
@@ -54,10 +54,14 @@ impl Holder {
         cache.written.wrapping_sub(self.0) & Self::STAMP_MASK
     }
 
-    /// False once its replica has evicted `key` or restarted.
+    /// False once its replica has restarted, or `key` is too old even for a hint.
     fn is_alive(self, key: Key, cache: &CacheClock) -> bool {
         let age = self.age(cache);
-        age < cache.written - cache.floor && (key.is_pin() || age < cache.capacity)
+        age < cache.written - cache.floor && (key.is_pin() || age < cache.retention)
+    }
+
+    fn is_cached(self, key: Key, cache: &CacheClock) -> bool {
+        self.is_alive(key, cache) && self.age(cache) < cache.horizon
     }
 
     /// Its replica, while it is alive.
@@ -96,9 +100,25 @@ impl Entry {
             .filter_map(|holder| Some((*holder, holder.replica(self.key, replicas)?)))
     }
 
+    /// The replicas that have had it, in order, each with where it probably is now.
+    pub(crate) fn tiers<'a>(&'a self, all: &'a Replicas) -> impl Iterator<Item = (Slot, Tier)> {
+        let tier = |holder: Holder, cache: &CacheClock| cache.tier(holder.age(cache));
+        self.live_holders(all)
+            .map(move |(holder, state)| (holder.slot(), tier(holder, &state.cache)))
+    }
+
     /// The replicas that still hold it, in order.
     pub(crate) fn slots<'a>(&'a self, replicas: &'a Replicas) -> impl Iterator<Item = Slot> {
-        self.live_holders(replicas).map(|(holder, _)| holder.slot())
+        let held =
+            self.tiers(replicas).filter(|(_, tier)| *tier != Tier::Hint || self.key.is_pin());
+        held.map(|(slot, _)| slot)
+    }
+
+    /// The tokens written to a replica since it used this, if it has.
+    pub(crate) fn age_on(&self, slot: Slot, cache: &CacheClock) -> Option<u64> {
+        let at = self.holders.binary_search_by_key(&slot, |known| known.slot()).ok()?;
+        let holder = self.holders.get(at)?;
+        holder.is_alive(self.key, cache).then(|| holder.age(cache))
     }
 
     pub(super) fn drop_dead_holders(&mut self, replicas: &Replicas) {
@@ -120,7 +140,7 @@ impl Entry {
                 let older = |known: &&mut Holder| holder.age(cache) < known.age(cache);
                 let Some(known) = self.holders.get_mut(at).filter(older) else { return false };
                 let replaced = std::mem::replace(known, holder);
-                !replaced.is_alive(self.key, cache) && holder.is_alive(self.key, cache)
+                !replaced.is_cached(self.key, cache) && holder.is_cached(self.key, cache)
             }
             Err(at) => {
                 self.holders.insert(at, holder);

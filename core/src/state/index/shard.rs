@@ -8,9 +8,19 @@ use crate::state::replicas::{Replicas, Slot};
 
 const WAYS: usize = 7;
 /// The sets that a shard grows through. Each count divides the next, so growing only splits sets.
-const SIZES: [usize; 4] = [4, 20, 100, 500];
+const SIZES: [usize; 5] = [4, 20, 100, 500, 2_000];
+/// The last size is only for a fleet whose caches hold more than this in all.
+const LARGE_FLEET_TOKENS: u64 = 64 << 20;
+
+/// The most sets that a shard may have.
+fn most_sets(replicas: &Replicas) -> usize {
+    if replicas.cache_tokens > LARGE_FLEET_TOKENS { 2_000 } else { 500 }
+}
+
 /// Bounds the keys that many replicas hold.
-const MAX_HOLDERS: usize = 10_000;
+fn most_holders(replicas: &Replicas) -> usize {
+    20 * most_sets(replicas)
+}
 
 type Set = [Entry; WAYS];
 
@@ -97,7 +107,7 @@ impl Shard {
         entry.in_use = true;
         let after = entry.holders.len();
         self.recount(before, after);
-        if self.holders >= MAX_HOLDERS {
+        if self.holders >= most_holders(replicas) {
             self.trim(replicas);
         }
         Some(result)
@@ -108,17 +118,15 @@ impl Shard {
     fn make_room(&mut self, key: Key, replicas: &Replicas) -> usize {
         loop {
             match self.set(key).map_or(Err(0), |set| free_place(set, self.version, replicas)) {
-                Err(_) if self.grow() => {}
+                Err(_) if self.sets.len() < most_sets(replicas) => self.grow(),
                 Ok(at) | Err(at) => return at,
             }
         }
     }
 
     #[inline(never)]
-    fn grow(&mut self) -> bool {
-        let Some(size) = SIZES.into_iter().find(|size| *size > self.sets.len()) else {
-            return false;
-        };
+    fn grow(&mut self) {
+        let Some(size) = SIZES.into_iter().find(|size| *size > self.sets.len()) else { return };
         let old = std::mem::replace(&mut self.sets, vec![Set::default(); size]);
         for entry in old.into_iter().flatten().filter(|entry| entry.in_use) {
             let mut places = self.set_mut(entry.key).into_iter().flatten();
@@ -126,7 +134,6 @@ impl Shard {
                 *place = entry;
             }
         }
-        true
     }
 
     pub(super) fn forget(&mut self, key: Key, slot: Slot) {
@@ -153,7 +160,7 @@ impl Shard {
         (self.keys, self.holders) = (0, 0);
         for entry in entries {
             entry.drop_dead_holders(replicas);
-            if self.holders + entry.holders.len() > MAX_HOLDERS * 3 / 4 {
+            if self.holders + entry.holders.len() > most_holders(replicas) * 3 / 4 {
                 *entry = Entry::default();
             }
             self.keys += entry.holders.len().min(1);

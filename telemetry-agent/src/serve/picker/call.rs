@@ -11,11 +11,10 @@ use envoy_types::pb::envoy::service::ext_proc::v3::{
 use tokio::sync::oneshot;
 use tonic::{Status, Streaming};
 use warmroute_core::exchange::{
-    Action, Answer, Arrival, Body, Dispatch, Exchange, Fallback, HeldBytes,
+    Action, Answer, Arrival, Body, Dispatch, End, Exchange, Fallback, HeldBytes, Read,
 };
-use warmroute_core::head::{Head, Kind};
-use warmroute_core::headers;
 use warmroute_core::refusal::Refusal;
+use warmroute_core::{exchange, headers};
 
 use super::Picker;
 use super::held::{HeldBody, MAX_BODY_BYTES, Progress};
@@ -37,6 +36,9 @@ pub(super) struct Call {
     /// Whether the response is full duplex, and so must be sent back.
     echoes_response: bool,
     body: HeldBody,
+    /// The request headers to set, beside those of its route, and to remove.
+    edits: Headers,
+    forbidden: Vec<&'static str>,
     replies: VecDeque<ProcessingResponse>,
     /// The budget taken by a body that is now in `replies`.
     leaving: Option<HeldBytes>,
@@ -55,6 +57,8 @@ impl Call {
             request_mode: BodySendMode::FullDuplexStreamed,
             echoes_response: true,
             body: HeldBody::default(),
+            edits: Headers::new(),
+            forbidden: Vec::new(),
             replies: VecDeque::new(),
             leaving: None,
         }
@@ -110,7 +114,7 @@ impl Call {
             (Request::ResponseHeaders(head), _) => self.response_headers(&head, &message),
             (Request::ResponseBody(body), _) => self.response_body(body),
             (Request::ResponseTrailers(_), _) => {
-                self.end();
+                self.end(End::Complete);
                 let trailers = Response::ResponseTrailers(TrailersResponse::default());
                 self.replies.push_back(reply(trailers));
             }
@@ -125,14 +129,12 @@ impl Call {
 
     fn request_headers(&mut self, headers: &HttpHeaders, message: &ProcessingRequest) {
         self.has_headers = true;
-        let mut head = match request::kind(headers, &self.picker.state.fleet().settings) {
-            Kind::Inference(head) => head,
-            Kind::Other => Head::default(),
-            Kind::ListModels => {
-                let answer = Answer::models(&self.picker.state.router(), Fallback::BestEffort);
-                return self.replies.extend(answer.map(replies::answer));
-            }
-        };
+        let mut head = request::head(headers, &self.picker.state.fleet().settings);
+        if head.lists_models() {
+            let answer = Answer::models(&head, &self.picker.state.router(), Fallback::BestEffort);
+            return self.replies.extend(answer.map(replies::answer));
+        }
+        self.forbidden = head.forbidden_headers().to_vec();
         self.request_id = request::id(headers).unwrap_or_else(|| {
             self.id_is_ours = true;
             head.request_id = format!("{:032x}", fastrand::u128(..));
@@ -150,7 +152,17 @@ impl Call {
         let mut arrival = Arrival::new(self.id, head, Fallback::BestEffort, fastrand::u64(..));
         arrival.subset = request::subset(message);
         self.mailbox = Some(self.picker.mailboxes.open(self.id));
-        self.exchange = Some(self.picker.act(|router, _| Exchange::open(arrival, body, router)));
+        let (exchange, read) =
+            self.picker.act(|router, now| Exchange::open(arrival, body, router, now));
+        self.exchange = Some(exchange);
+        self.edit(read);
+    }
+
+    fn edit(&mut self, read: Read) {
+        if let Some(rename) = read.rename {
+            self.body.replace(rename.span, &rename.bytes);
+            self.edits = rename.headers;
+        }
     }
 
     fn request_body(&mut self, body: HttpBody) {
@@ -166,7 +178,12 @@ impl Call {
         self.body.push(chunk);
         self.body.progress = progress;
         exchange.read_body(chunk);
-        self.picker.act(|router, _| exchange.body_arrived(progress != Progress::Coming, router));
+        let is_whole = progress != Progress::Coming;
+        if let Some(read) =
+            self.picker.act(|router, now| exchange.body_arrived(is_whole, router, now))
+        {
+            self.edit(read);
+        }
     }
 
     fn dispatched(&mut self, dispatch: Dispatch) {
@@ -174,7 +191,7 @@ impl Call {
         let Some(exchange) = &mut self.exchange else { return };
         match self.picker.act(|router, now| exchange.dispatched(dispatch, router, now)) {
             Action::Forward(held) => {
-                let mut set = Headers::new();
+                let mut set = std::mem::take(&mut self.edits);
                 if let Some(route) = exchange.route() {
                     route
                         .headers(self.picker.fallbacks, |name, to| set.push((name, to.to_owned())));
@@ -182,14 +199,14 @@ impl Call {
                 if self.id_is_ours {
                     set.push((headers::REQUEST_ID, self.request_id.clone()));
                 }
-                self.replies.push_back(replies::route(set));
+                self.replies.push_back(replies::route(set, &self.forbidden));
                 self.replies.extend(std::mem::take(&mut self.body).into_replies());
                 self.leaving = Some(held);
             }
             Action::Answer(mut answer) => {
                 self.name_request(&mut answer.headers);
                 self.replies.push_back(replies::answer(answer));
-                self.end();
+                self.end(End::Complete);
                 self.exchange = None;
             }
         }
@@ -207,14 +224,17 @@ impl Call {
         let mut set = Headers::new();
         if let Some(exchange) = &mut self.exchange {
             self.picker.act(|router, now| {
-                exchange.responded(served.as_deref(), status, router, now);
+                let mut response = exchange::Response::new(served.as_deref(), status);
+                // Only a gateway that was given runners-up can have tried one.
+                response.was_retried = self.picker.fallbacks > 0;
+                exchange.responded(&response, router, now);
                 exchange.response_headers(router, |name, value| set.push((name, value.to_owned())));
             });
             self.name_request(&mut set);
         }
         self.replies.push_back(replies::response_headers(set));
         if head.end_of_stream {
-            self.end();
+            self.end(End::Complete);
         }
     }
 
@@ -225,12 +245,12 @@ impl Call {
             }
         }
         if body.end_of_stream {
-            self.end();
+            self.end(End::Complete);
         }
         self.replies.extend(replies::pass_on(&body, self.echoes_response, Response::ResponseBody));
     }
 
-    fn end(&mut self) {
+    fn end(&mut self, end: End) {
         let Some(exchange) = &mut self.exchange else { return };
         let record = self.picker.act(|router, now| {
             // Decisions are posted under this same lock, so none can come after this look.
@@ -238,18 +258,19 @@ impl Call {
             if let Some(Ok(dispatch)) = self.mailbox.take().map(|mut it| it.try_recv()) {
                 exchange.dispatched(dispatch, router, now);
             }
-            exchange.end(router, now, crate::unix_ms())
+            exchange.end(end, router, now, crate::unix_ms())
         });
         if let Some(record) = record {
-            self.picker.state.decisions.record(&self.picker.name, record);
+            self.picker.state.record(&self.picker.name, record);
         }
     }
 }
 
 impl Drop for Call {
-    /// However the stream ends, its request is released.
+    /// However the stream ends, its request is released. A gateway closes it alike whether the client
+    /// left or the replica did.
     fn drop(&mut self) {
-        self.end();
+        self.end(End::Unknown);
     }
 }
 

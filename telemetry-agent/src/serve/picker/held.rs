@@ -1,5 +1,7 @@
 //! A request body that waits for its pick. The gateway keeps no copy, so all of it is sent back.
 
+use std::ops::Range;
+
 use envoy_types::pb::envoy::service::ext_proc::v3::ProcessingResponse;
 use envoy_types::pb::envoy::service::ext_proc::v3::processing_response::Response;
 
@@ -34,6 +36,12 @@ impl HeldBody {
             bytes = rest;
         }
         self.chunks.extend(bytes.chunks(CHUNK_BYTES).map(Vec::from));
+    }
+
+    pub(super) fn replace(&mut self, span: Range<usize>, bytes: &[u8]) {
+        let mut whole = std::mem::take(&mut self.chunks).concat();
+        whole.splice(span, bytes.iter().copied());
+        self.push(&whole);
     }
 
     /// The answers that give it back.

@@ -27,15 +27,15 @@ pub(super) fn reply(response: Response) -> ProcessingResponse {
 }
 
 /// Routes a request. Each steering header is set or removed, so a client's copy never survives.
-pub(super) fn route(set: Headers) -> ProcessingResponse {
+pub(super) fn route(set: Headers, forbidden: &[&'static str]) -> ProcessingResponse {
     let value_of =
         |wanted: &str| set.iter().find(|(name, _)| *name == wanted).map(|(_, value)| value);
     let dynamic_metadata = value_of(headers::DESTINATION).map(|destination| {
         let pick = field(headers::DESTINATION, Kind::StringValue(destination.clone()));
         field(BALANCER, Kind::StructValue(pick))
     });
-    let unset = headers::STRIPPED.into_iter().filter(|name| value_of(name).is_none());
-    let remove_headers = unset.map(String::from).collect();
+    let unset = headers::stripped().filter(|name| value_of(name).is_none());
+    let remove_headers = unset.chain(forbidden.iter().copied()).map(String::from).collect();
     let response = CommonResponse {
         header_mutation: Some(HeaderMutation { remove_headers, ..mutation(set) }),
         clear_route_cache: true,

@@ -7,8 +7,9 @@ use envoy_types::pb::envoy::service::ext_proc::v3::{HttpHeaders, ProcessingReque
 use envoy_types::pb::google::protobuf::Value;
 use envoy_types::pb::google::protobuf::value::Kind;
 use warmroute_core::exchange::Subset;
+use warmroute_core::head::Head;
+use warmroute_core::headers;
 use warmroute_core::settings::Settings;
-use warmroute_core::{head, headers};
 
 use super::replies::BALANCER;
 use crate::discovery::dns::canonical;
@@ -19,11 +20,12 @@ const SERVED: &str = "x-gateway-destination-endpoint-served";
 const ATTRIBUTES: &str = "envoy.filters.http.ext_proc";
 
 /// What a request asks for. The picker routes any path.
-pub(super) fn kind(request: &HttpHeaders, settings: &Settings) -> head::Kind {
+pub(super) fn head(request: &HttpHeaders, settings: &Settings) -> Head {
     // The protocol does not promise names in lower case.
     let all: Vec<_> =
         pairs(request).map(|(name, value)| (name.to_ascii_lowercase(), value)).collect();
-    head::Kind::of(all.iter().map(|(name, value)| (name.as_bytes(), *value)), settings, |_| true)
+    let all = all.iter().map(|(name, value)| (name.as_bytes(), *value));
+    Head::read(all, settings, |_| true).unwrap_or_default()
 }
 
 /// The client's whole id for the request, fit to be sent back.

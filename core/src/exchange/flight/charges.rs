@@ -1,0 +1,169 @@
+//! Makes, moves and ends a flight's charges.
+
+use super::Flight;
+use crate::Millis;
+use crate::change::{Charge, Ticket};
+use crate::fleet::ReplicaId;
+use crate::outcome::{Attempt, Outcome};
+use crate::router::Router;
+use crate::routing::route::{Route, Target};
+use crate::update::{Ended, Placed, Update};
+
+/// A charge on one replica.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Booking {
+    pub(super) ticket: Ticket,
+    pub(super) replica: ReplicaId,
+    /// A position in the pool.
+    pub(super) member: usize,
+}
+
+impl Flight {
+    /// Charges `target`. A request that has already failed there left nothing in its cache.
+    pub(super) fn book(
+        &mut self,
+        router: &mut Router,
+        target: Target,
+        has_failed: bool,
+    ) -> Vec<Update> {
+        let Some(placement) = &self.placement else { return Vec::new() };
+        let Some(replica) = placement.route.member(target.member).map(|it| it.id) else {
+            return Vec::new();
+        };
+        let prompt_tokens = self.record.decision.prompt_tokens;
+        // Even a fully cached prompt computes its last token.
+        let pending_tokens =
+            prompt_tokens.saturating_sub(target.cached_tokens).max(1).min(prompt_tokens);
+        let ticket = router.next_ticket();
+        self.booking = Some(Booking { ticket, replica, member: target.member });
+        let evidence = &mut self.record.evidence;
+        evidence.replica = Some(replica);
+        evidence.predicted_tokens = target.cached_tokens;
+        evidence.known_tokens = target.history.known_tokens;
+        evidence.known_age_tokens = target.history.age_tokens;
+        evidence.fresher_tokens = target.history.fresher_tokens;
+        evidence.backlog_tokens = target.backlog_tokens;
+
+        let charge = Charge { replica, prompt_tokens, pending_tokens };
+        let bare = Placed { ticket, charge, tenant: self.tenant, ..Placed::default() };
+        if has_failed {
+            return vec![Update::Placed(bare)];
+        }
+        let placed = Placed {
+            marks: if placement.route.knows_cache(target) {
+                placement.keys.clone()
+            } else {
+                Vec::new()
+            },
+            streamed: placement.streaming,
+            is_due: self.is_whole,
+            footprint: placement.footprint,
+            ..bare
+        };
+        let pin = placement.session.map(|key| Update::Pinned { key, replica });
+        std::iter::once(Update::Placed(placed)).chain(pin).collect()
+    }
+
+    /// Charges the prefill replica, and takes the pending tokens off the decoder.
+    pub(super) fn book_prefiller(&mut self, router: &mut Router, updates: &mut Vec<Update>) {
+        let Some(placement) = &self.placement else { return };
+        let route = &placement.route;
+        let Some((prefill, member)) = route.prefill.zip(route.prefiller()) else { return };
+        if let Some(Update::Placed(decode)) = updates.first_mut() {
+            (decode.streamed, decode.is_due) = (false, false);
+        }
+        let (ticket, replica) = (router.next_ticket(), member.id);
+        let prompt_tokens = self.record.decision.prompt_tokens;
+        let charge = Charge { replica, prompt_tokens, pending_tokens: prefill.pending_tokens };
+        let (marks, streamed) = (placement.keys.clone(), placement.streaming);
+        updates.push(Update::Placed(Placed {
+            ticket,
+            charge,
+            marks,
+            streamed,
+            ..Placed::default()
+        }));
+        updates.extend(self.booking.map(|it| Update::Prefilled { ticket: it.ticket, seen: false }));
+        self.remote_prefill = Some(Booking { ticket, replica, member: prefill.member });
+    }
+
+    /// Moves the charge to `endpoint`. `left` says what became of the request on the replica that
+    /// has the charge now, if that is another.
+    pub(super) fn move_to(
+        &mut self,
+        router: &mut Router,
+        endpoint: &str,
+        left: Outcome,
+        has_failed: bool,
+        now: Millis,
+    ) {
+        let Some(target) = self.route().and_then(|route| route.target_at(endpoint)) else { return };
+        if self.booking.is_some_and(|booking| booking.member == target.member) {
+            return;
+        }
+        self.end_attempt(router, left, None, now);
+        for update in self.book(router, target, has_failed) {
+            router.commit(update, now);
+        }
+    }
+
+    /// A try failed, and the host is making another.
+    pub(in crate::exchange) fn on_failed_try(
+        &mut self,
+        router: &mut Router,
+        failure: &Attempt,
+        now: Millis,
+    ) {
+        self.move_to(router, &failure.endpoint, Outcome::Bypassed, true, now);
+        self.end_attempt(router, failure.outcome, failure.status, now);
+        // The host goes down the list, and says where it went only once that replica answers.
+        let is_untried =
+            |endpoint: &&str| self.record.attempts.iter().all(|it| it.endpoint != *endpoint);
+        let next = self.route().and_then(|route: &Route| {
+            route.target_at(route.destinations().into_iter().find(is_untried)?)
+        });
+        for update in next.map(|next| self.book(router, next, false)).unwrap_or_default() {
+            router.commit(update, now);
+        }
+    }
+
+    /// Releases a charge on a replica that the request never reached.
+    pub(super) fn cancel(&mut self, router: &mut Router, now: Millis) {
+        if let Some(booking) = self.booking.take() {
+            router.commit(Update::Ended(Ended::new(booking.ticket, Outcome::Bypassed)), now);
+        }
+    }
+
+    /// Releases the charge, and adds the attempt to the record.
+    pub(super) fn end_attempt(
+        &mut self,
+        router: &mut Router,
+        outcome: Outcome,
+        status: Option<u16>,
+        now: Millis,
+    ) {
+        let Some(booking) = self.booking.take() else { return };
+        router.commit(Update::Ended(self.ending(booking, outcome, status)), now);
+        if outcome == Outcome::Bypassed
+            && let Some(state) = router.replicas.admit_mut(booking.replica, now)
+        {
+            state.bypassed_at = Some(now);
+        }
+        if let Some(member) = self.route().and_then(|route| route.member(booking.member)) {
+            let status = status.filter(|status| *status != 0);
+            self.record.attempts.push(Attempt::new(&member.replica.endpoint, outcome, status));
+        }
+    }
+
+    pub(super) fn ending(&self, booking: Booking, outcome: Outcome, status: Option<u16>) -> Ended {
+        let subjects = self.placement.as_ref().map(|it| it.subjects).unwrap_or_default();
+        let subject = match (outcome, status) {
+            (Outcome::Failed, _) => subjects.prompt,
+            (_, Some(401 | 403)) => subjects.key,
+            (_, Some(404)) => subjects.name,
+            _ => 0,
+        };
+        let output_tokens = self.record.evidence.output_tokens;
+        Ended { ticket: booking.ticket, outcome, status, subject, output_tokens }
+    }
+}

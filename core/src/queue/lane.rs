@@ -1,0 +1,100 @@
+//! The order among one tenant's requests of one class: the least uncached work first, aged by
+//! waiting, so that short requests pass long ones and long ones still get their turn.
+//!
+//! Ageing alone would put a whole old backlog ahead of every newcomer. So the shortest requests may
+//! also go out of turn, for a part of the lane's tokens.
+
+use std::collections::BTreeSet;
+
+use smallvec::SmallVec;
+
+use crate::{Millis, elapsed};
+
+/// The tokens that a millisecond of waiting is worth.
+pub(super) const AGEING: i64 = 1;
+/// Each token sent in turn lets this fraction of a token go out of turn.
+const OUT_OF_TURN: i64 = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct LaneKey {
+    pub(super) pool: u64,
+    pub(super) priority: i32,
+    pub(super) tenant: u64,
+}
+
+/// What orders a request. The fields' order makes it sort by size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Place {
+    pub(super) tokens: u32,
+    pub(super) since: Millis,
+    pub(super) id: u64,
+}
+
+impl Place {
+    /// Its tokens less its ageing. All age alike, so their order is the same at any `now`.
+    pub(super) fn aged(self, now: Millis) -> i64 {
+        let waited = now.cast_signed().wrapping_sub(self.since.cast_signed());
+        i64::from(self.tokens).wrapping_sub(waited.wrapping_mul(AGEING))
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Lane {
+    pub(super) weight: f64,
+    in_turn: BTreeSet<(i64, Place)>,
+    shortest: BTreeSet<Place>,
+    oldest: BTreeSet<(Millis, u64)>,
+    /// Tokens that may still go out of turn.
+    credit: i64,
+}
+
+impl Lane {
+    pub(super) fn len(&self) -> usize {
+        self.shortest.len()
+    }
+
+    pub(super) fn insert(&mut self, place: Place, weight: f64) {
+        self.weight = weight;
+        self.in_turn.insert((place.aged(0), place));
+        self.shortest.insert(place);
+        self.oldest.insert((place.since, place.id));
+    }
+
+    pub(super) fn remove(&mut self, place: Place) {
+        self.in_turn.remove(&(place.aged(0), place));
+        self.shortest.remove(&place);
+        self.oldest.remove(&(place.since, place.id));
+    }
+
+    pub(super) fn longest_wait_ms(&self, now: Millis) -> Millis {
+        self.oldest.first().map_or(0, |(since, _)| elapsed(*since, now))
+    }
+
+    /// Call it before a request that is sent is removed.
+    pub(super) fn note_sent(&mut self, place: Place) {
+        let tokens = i64::from(place.tokens);
+        let is_much_shorter = |(_, next): &(i64, Place)| place.tokens < next.tokens / 2;
+        self.credit = if self.in_turn.first().is_some_and(is_much_shorter) {
+            (self.credit - tokens).max(-tokens)
+        } else {
+            self.credit.min(0) + tokens / OUT_OF_TURN
+        };
+    }
+
+    /// The first `depth` requests of the order that goes first, then a few of the other, which can
+    /// take room that those have no use for.
+    pub(super) fn in_order(&self, depth: usize) -> SmallVec<[Place; 24]> {
+        let in_turn = self.in_turn.iter().map(|(_, place)| *place);
+        let half_of_next = in_turn.clone().next().map_or(0, |next| next.tokens / 2);
+        let shortest = self.shortest.iter().copied().take(depth / 2 + 1);
+        let (early, late) = (shortest.clone(), shortest);
+        let out_of_turn = early.filter(|place| self.credit >= 0 && place.tokens < half_of_next);
+        let mut places = SmallVec::new();
+        for place in out_of_turn.chain(in_turn.take(depth)).chain(late) {
+            if !places.contains(&place) {
+                places.push(place);
+            }
+        }
+        places
+    }
+}

@@ -1,0 +1,148 @@
+//! Whether a request should be sent now. An engine serves in order of arrival, so whatever we send
+//! is out of our hands; a request that waits here can still be overtaken, or go elsewhere.
+
+use super::scoring::{Ranking, Scorer};
+use crate::admission::WaitReason;
+use crate::scan::Work;
+use crate::state::replicas::{ReplicaState, Slot};
+
+/// The share of a cache that cold work may fill with prompts that are in use or about to return.
+/// The rest is room for those to grow.
+const CACHE_SHARE: f64 = 0.7;
+/// Conversations that have grown past this share evict each other, and some must wait to return.
+const WARM_SHARE: f64 = 0.95;
+/// What a class above or below the default adds to that share, or takes from it.
+const CLASS_CACHE_SHARE: f64 = 0.1;
+/// The share that a lower class may fill where prompts do not return.
+const LOWER_CLASS_KV_SHARE: f64 = 0.85;
+/// With fewer prompts returning than this, evicting them costs too little to make anyone wait.
+const LEAST_RETURN_SHARE: f64 = 0.4;
+/// A prompt below this share of a cache evicts too little to wait, and so does any prompt in a cache
+/// that is this empty.
+const NEGLIGIBLE_SHARE: f64 = 0.005;
+/// A replica that holds fewer tokens of a prompt than this beyond another is not worth waiting for.
+const LEAST_WARMTH_TOKENS: f64 = 256.0;
+
+/// Tokens that requests ahead in the queue are waiting to send to one replica.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Claim {
+    pub(crate) slot: Slot,
+    pub(crate) tokens: f64,
+}
+
+/// The terms on which a request can wait.
+#[derive(Clone, Copy)]
+pub(crate) struct Gate<'a> {
+    pub(crate) priority: i32,
+    /// False if it may wait only for other gateways to be heard.
+    pub(crate) queues: bool,
+    pub(crate) ahead: &'a [Claim],
+}
+
+/// Why a request is not to be sent yet.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Wait {
+    pub(crate) reason: WaitReason,
+    /// What it would send, and where.
+    pub(crate) claim: Option<Claim>,
+    /// Whether no request of its pool and class could go either.
+    pub(crate) is_for_all: bool,
+}
+
+impl Wait {
+    pub(crate) fn because(reason: WaitReason) -> Self {
+        Self { reason, claim: None, is_for_all: false }
+    }
+}
+
+impl Gate<'_> {
+    /// Ranks the `members` that can take the request now or, if it should wait, those that could.
+    pub(super) fn admit(&self, scorer: &Scorer<'_>, members: &[usize]) -> (Ranking, Option<Wait>) {
+        let only = |members: &[usize], test: &dyn Fn(Slot, &ReplicaState) -> bool| -> Vec<usize> {
+            let passing = scorer.candidates(members).filter(|it| test(it.member.slot, it.state));
+            passing.map(|it| it.at).collect()
+        };
+        let wait = |reason| (scorer.rank(members), Some(Wait::because(reason)));
+
+        let placeable = only(members, &|_, state| has_place(scorer, state));
+        if placeable.is_empty() {
+            return wait(WaitReason::RequestLimit);
+        }
+        if !self.queues || scorer.prompt.work == Work::Free {
+            return (scorer.rank(&placeable), None);
+        }
+        let fitting = only(&placeable, &|slot, state| self.fits(scorer, slot, state));
+        if fitting.is_empty() {
+            return wait(WaitReason::CacheRoom);
+        }
+        let has_room = |state: &ReplicaState| has_room(state, self.priority, scorer.now);
+        let ranking = scorer.rank(&fitting);
+        let best = ranking.leaders.first();
+        let Some((best, state)) = best.zip(best.and_then(|best| scorer.candidate(best.member)))
+        else {
+            return (ranking, None);
+        };
+        if has_room(state.state) {
+            return (ranking, None);
+        }
+
+        let claim = Claim { slot: state.member.slot, tokens: best.inputs.uncached_tokens };
+        let open = scorer.rank(&only(&fitting, &|_, state| has_room(state)));
+        let reason = match open.leaders.first() {
+            Some(other) if other.inputs.uncached_tokens < claim.tokens + LEAST_WARMTH_TOKENS => {
+                return (open, None);
+            }
+            Some(_) => WaitReason::WarmReplica,
+            None => WaitReason::ReplicasBusy,
+        };
+        let pool = &scorer.prompt.pool.members;
+        let mut all = pool.iter().filter_map(|member| scorer.router.replicas.get(member.slot));
+        (ranking, Some(Wait { reason, claim: Some(claim), is_for_all: !all.any(has_room) }))
+    }
+
+    /// Whether the replica can take the prompt without evicting others that it is about to need.
+    fn fits(&self, scorer: &Scorer<'_>, slot: Slot, state: &ReplicaState) -> bool {
+        let (prompt, cache) = (scorer.prompt, &state.cache);
+        let Some(reported @ 1..) = cache.reported else { return true };
+        let uncached = scorer.overlap.remainder(slot).uncached * prompt.tokens_per_byte;
+        let (in_flight, idle) = (state.reserved.in_flight_tokens, state.reserved.idle_tokens);
+        let has_room = |reserved: f64, tokens: f64, share: f64, size: f64| {
+            reserved + tokens <= share * size || reserved.min(tokens) <= NEGLIGIBLE_SHARE * size
+        };
+        let return_share = scorer.router.pool_estimate(prompt.pool.seed).return_share;
+        if return_share < LEAST_RETURN_SHARE {
+            let gpu = state.estimate.gpu_tokens.unwrap_or(reported) as f64;
+            return self.priority >= 0
+                || has_room(in_flight as f64, uncached, LOWER_CLASS_KV_SHARE, gpu);
+        }
+
+        let (size, reserved) =
+            (reported.max(cache.horizon) as f64, in_flight as f64 + idle as f64 * return_share);
+        let shared = scorer.overlap.shared_opening.map_or(0, |mark| prompt.tokens_in(mark.offset));
+        let own = f64::from(prompt.tokens.saturating_sub(shared)).max(uncached);
+        // Prompts in use cannot be evicted, so the fuller a cache is, the sooner an idle one goes.
+        let age = scorer.overlap.history(slot, cache, |bytes| bytes).age_tokens as f64;
+        let is_warm = uncached < own / 2.0 && reserved + age + uncached <= WARM_SHARE * size;
+        let share = CACHE_SHARE + CLASS_CACHE_SHARE * f64::from(self.priority.signum());
+        is_warm || has_room(reserved, own, share, size)
+    }
+}
+
+/// Whether a replica needs more work to stay busy. Lower classes leave some room for higher ones.
+pub(crate) fn has_room(state: &ReplicaState, priority: i32, now: crate::Millis) -> bool {
+    let allowance = match priority {
+        ..0 => 0.5,
+        0 => 1.0,
+        1.. => 2.0,
+    };
+    state.backlog.has_room(state.load.requests, allowance, now)
+}
+
+/// Under a cap, each gateway uses only its share of the places left until the others have heard, since
+/// each of them may be doing the same.
+fn has_place(scorer: &Scorer<'_>, state: &ReplicaState) -> bool {
+    let others = u64::from(scorer.router.gateways.saturating_sub(1));
+    let feared = u64::from(state.load.requests) + others * state.placed_lately.len() as u64;
+    let cap = scorer.router.fleet().settings.max_requests_per_replica;
+    cap.is_none_or(|cap| feared < cap.into())
+}
