@@ -1,6 +1,6 @@
 //! A request's life, as every host drives it.
 
-use warmroute_core::exchange::{Action, Arrival, Body, Exchange, Fallback};
+use warmroute_core::exchange::{Action, Arrival, Body, End, Exchange, Fallback};
 use warmroute_core::head::Head;
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
@@ -10,9 +10,10 @@ use crate::bench::*;
 /// The status with which a body is refused that reaches its host's limit without naming a model.
 fn refusal_of_a_long_body(bench: &mut Bench, fallback: Fallback) -> Option<u16> {
     let arrival = Arrival::new(1, Head::default(), fallback, 0);
-    let mut exchange = Exchange::open(arrival, Body::Coming { limit: 1_000 }, &mut bench.router);
+    let (mut exchange, _) =
+        Exchange::open(arrival, Body::Coming { limit: 1_000 }, &mut bench.router, bench.now);
     exchange.read_body(format!(r#"{{"prompt":"{}"#, text(1, 1_000)).as_bytes());
-    exchange.body_arrived(false, &mut bench.router);
+    exchange.body_arrived(false, &mut bench.router, bench.now);
     let dispatch = bench.router.dispatch(bench.now).unwrap();
     match exchange.dispatched(dispatch, &mut bench.router, bench.now) {
         Action::Answer(answer) => Some(answer.status),
@@ -39,9 +40,9 @@ fn a_body_that_was_cut_short_is_blamed_only_when_no_pool_could_be_told() {
 fn a_request_that_ends_while_it_waits_is_never_dispatched() {
     let mut bench = Bench::new(1);
     let arrival = Arrival::new(1, Head::default(), Fallback::HostBalancer, 0);
-    let mut exchange = Exchange::open(arrival, Body::Unread, &mut bench.router);
+    let (mut exchange, _) = Exchange::open(arrival, Body::Unread, &mut bench.router, bench.now);
     assert!(exchange.is_held());
-    exchange.end(&mut bench.router, bench.now, 0);
+    exchange.end(End::ClientLeft, &mut bench.router, bench.now, 0);
     assert!(bench.router.dispatch(bench.now).is_none());
     assert_eq!(bench.router.in_flight(), 0);
 }

@@ -5,10 +5,14 @@ mod eligibility;
 mod exchanges;
 mod fail_open;
 mod flights;
+mod host;
+mod learning;
 #[cfg(not(target_arch = "wasm32"))]
 mod ledger_properties;
 mod openings;
+mod outcomes;
 mod prefixes;
+mod queue;
 mod sharing;
 mod signals;
 mod uploads;

@@ -2,7 +2,6 @@
 
 use warmroute_core::change::{Change, Charge, Outcome, Ticket};
 use warmroute_core::observation::Signals;
-use warmroute_core::request::Usage;
 use warmroute_core::router::SHARDS;
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
@@ -30,15 +29,12 @@ fn copy_index(from: &Bench, to: &mut Bench) -> bool {
 #[test]
 fn a_peer_that_applies_the_changes_reaches_the_same_decision() {
     let (mut ours, mut theirs) = (Bench::new(4), peer(4));
-    let _running: Vec<_> = (0..10).map(|seed| ours.start(&chat(seed % 6, 3_000))).collect();
+    let _running: Vec<_> = (0..10).map(|seed| ours.send(&chat(seed % 6, 3_000))).collect();
     for (seed, status) in (10..30).zip([200, 400, 200, 429, 500, 200].into_iter().cycle()) {
-        let mut flight = ours.start(&chat(seed % 8, 4_000));
-        let replica = picked(flight.decision());
-        ours.respond(&mut flight, replica, status);
-        ours.first_token(&mut flight);
-        ours.finish(flight, Usage { output_tokens: Some(300), ..Usage::default() });
+        let exchange = ours.send(&chat(seed % 8, 4_000));
+        ours.answer(exchange, status);
     }
-    deliver(&mut ours, &mut theirs);
+    ours.tell(&mut theirs);
     let facts = chat(3, 6_000);
     let decide = |bench: &mut Bench| bench.pick_with(&facts, |query| query.seed = 9).decision;
     assert_eq!(decide(&mut ours), decide(&mut theirs));

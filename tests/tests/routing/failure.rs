@@ -58,9 +58,9 @@ async fn a_replica_that_fails_at_once_is_shunned_and_later_tried_again() {
     let sent = futures::stream::iter(uniques(400)).map(|request| gateway.send(request));
     let replies: Vec<Reply> = sent.buffer_unordered(4).collect().await;
 
-    let share = shares(&fleet, &replies)[0];
+    let share = fleet[0].hits("/v1/chat/completions");
     assert!((1..20).contains(&share), "it got {share} of 400");
-    assert_eq!(replies.iter().filter(|reply| reply.status != 200).count(), share);
+    assert!(replies.iter().all(|reply| reply.status == 200));
     fleet[0].inject(|faults| faults.fail_with = None);
     until_used(&gateway, &fleet[0]).await;
 }

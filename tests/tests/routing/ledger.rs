@@ -41,7 +41,7 @@ async fn aborted_requests_leave_nothing_in_the_ledger() {
 #[tokio::test]
 async fn pending_tokens_are_released_by_the_first_token_not_by_the_headers() {
     let [a] = replicas();
-    let gateway = Gateway::up(config([&a])).await;
+    let gateway = Gateway::up(placing_at_once(config([&a]))).await;
     let admin = gateway.admin();
 
     let waiting = gateway.open(chat(&new_text(8_000)).held(Hold::Prefill)).await;

@@ -12,7 +12,7 @@ async fn a_burst_does_not_herd_on_the_shortest_reported_queue() {
         replica.report(Reported { waiting: Some(waiting), ..Reported::default() });
         replica.set_telemetry(Telemetry::Frozen);
     }
-    let gateway = Gateway::up_with(config(&fleet), &["--workers", "4"]).await;
+    let gateway = Gateway::up_with(placing_at_once(config(&fleet)), &["--workers", "4"]).await;
     gateway.until_fresh().await;
 
     let burst = gateway.open_all(uniques(64).map(|request| request.held(Hold::Prefill))).await;
@@ -107,18 +107,14 @@ async fn a_hot_prompt_spreads_before_its_replica_would_queue() {
 #[tokio::test]
 async fn a_new_replica_gets_work_but_not_a_whole_burst() {
     let fleet: [Replica; 4] = replicas();
-    let gateway = Gateway::up(config(&fleet[..3])).await;
+    let gateway = Gateway::up(placing_at_once(config(&fleet[..3]))).await;
     let system = message("system", &new_text(8_000));
     let ask = || Request::chat([system.clone(), message("user", &new_text(1_000))].into());
     let busy = open_in_turn(&gateway, (0..24).map(|_| ask().held(Hold::Decode))).await;
     assert!(shares(&fleet[..3], &heads(&busy)).iter().all(|share| *share > 0));
 
-    gateway.edit_config(config(&fleet));
+    gateway.edit_config(placing_at_once(config(&fleet)));
     gateway.admin().until_field(fleet[3].addr(), "/freshness", "fresh").await;
-    until("Envoy has the new replica", async || {
-        gateway.envoy_admin().get("/clusters").await.body.contains(&fleet[3].addr().to_string())
-    })
-    .await;
     gateway.sync().await;
     let next = open_in_turn(&gateway, (0..8).map(|_| ask().held(Hold::Decode))).await;
     assert!(shares([&fleet[3]], &heads(&next))[0] > 0);
@@ -126,6 +122,7 @@ async fn a_new_replica_gets_work_but_not_a_whole_burst() {
 
     let shares = shares(&fleet, &heads(&burst));
     assert!((1..=20).contains(&shares[3]), "{shares:?}");
+    assert_eq!(gateway.admin().replica(fleet[3].addr()).await["ejected"], false);
 }
 
 #[tokio::test]
@@ -146,7 +143,7 @@ async fn weights_set_each_replicas_share() {
     for (index, weight) in [3, 1, 0].into_iter().enumerate() {
         backend(&mut config, index)["weight"] = weight.into();
     }
-    let gateway = Gateway::up(config).await;
+    let gateway = Gateway::up(placing_at_once(config)).await;
 
     let in_turn = shares(&fleet, &gateway.ok_each(uniques(80)).await);
     let burst = gateway.open_all(uniques(80).map(|request| request.held(Hold::Prefill))).await;

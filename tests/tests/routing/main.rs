@@ -3,6 +3,7 @@
 mod affinity;
 mod bodies;
 mod candidates;
+mod clients;
 mod controls;
 mod engines;
 mod failure;
@@ -10,4 +11,6 @@ mod headers;
 mod ledger;
 mod load;
 mod models;
+mod outcomes;
+mod queue;
 mod support;

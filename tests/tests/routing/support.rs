@@ -48,6 +48,14 @@ pub(crate) fn backend(config: &mut Value, index: usize) -> &mut Value {
     &mut config["providers"]["models"][0]["backend_refs"][index]
 }
 
+/// For tests of placement that keep bursts in prefill. The gateway then neither holds those
+/// requests nor waits for their first tokens before it passes their headers on.
+pub(crate) fn placing_at_once(mut config: Value) -> Value {
+    config["warmroute"]["queue"]["enabled"] = false.into();
+    config["warmroute"]["retry"] = false.into();
+    config
+}
+
 pub(crate) fn heads(streams: &[Stream]) -> Vec<Reply> {
     streams.iter().map(|stream| stream.reply.clone()).collect()
 }

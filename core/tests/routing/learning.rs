@@ -1,0 +1,112 @@
+//! How long a cache really keeps things, as learned from a model of one.
+
+use std::collections::VecDeque;
+
+use warmroute_core::estimates::EngineReport;
+use warmroute_core::observation::Signals;
+use warmroute_core::request::{RequestFacts, Usage};
+#[cfg(target_arch = "wasm32")]
+use wasm_bindgen_test::wasm_bindgen_test as test;
+
+use crate::bench::*;
+
+const DOCUMENT_TOKENS: u32 = 2_000;
+const REPORTED_TOKENS: u64 = 40_000;
+
+/// What shows a hit.
+#[derive(Clone, Copy, Debug)]
+enum Sign {
+    Usage,
+    TimeToFirstToken,
+    Counters,
+}
+
+/// Asks about 100 documents at random, on an engine that reports room for 20 and keeps `kept`.
+fn horizon_after_traffic(kept: usize, sign: Sign) -> (Bench, Option<u64>) {
+    let mut bench = Bench::new(1);
+    bench.edit(|fleet| fleet.settings.queue.enabled = false);
+    let document = |seed| chat(seed, 4 * DOCUMENT_TOKENS as usize);
+    let documents = Vec::from_iter((0..100).map(document));
+    let (mut cache, mut random) = (VecDeque::new(), fastrand::Rng::with_seed(1));
+    let (mut prompts, mut hits) = (0, 0);
+    for _ in 0..1_000 {
+        bench.observe([Signals { kv_capacity_tokens: Some(REPORTED_TOKENS), ..idle(0) }]);
+        let asked = random.u32(..100) as usize;
+        let cached = if cache.contains(&asked) { DOCUMENT_TOKENS } else { 0 };
+        cache.retain(|other| *other != asked);
+        cache.push_front(asked);
+        cache.truncate(kept);
+        (prompts, hits) = (prompts + u64::from(DOCUMENT_TOKENS), hits + u64::from(cached));
+
+        let stream = matches!(sign, Sign::TimeToFirstToken);
+        let exchange = bench.send(&RequestFacts { stream, ..documents[asked].clone() });
+        bench.now += 10 + u64::from(DOCUMENT_TOKENS - cached) / 10;
+        let cached_tokens = matches!(sign, Sign::Usage).then_some(cached);
+        bench.serve_and_learn(exchange, Usage { cached_tokens, ..Usage::default() });
+        if matches!(sign, Sign::Counters) {
+            let mut report = EngineReport::default();
+            (report.prompt_tokens_total, report.hit_tokens_total) = (Some(prompts), Some(hits));
+            bench.router.note_engine(id(0), &report, bench.now);
+        }
+    }
+    let learned = bench.router.learned_cache_tokens(id(0));
+    (bench, learned)
+}
+
+#[test]
+fn the_horizon_is_learned_upward_and_downward_from_any_sign() {
+    for sign in [Sign::Usage, Sign::TimeToFirstToken, Sign::Counters] {
+        for kept in [5, 60] {
+            let (_, learned) = horizon_after_traffic(kept, sign);
+            let truth = kept as u64 * u64::from(DOCUMENT_TOKENS);
+            let is_close = |learned: u64| (truth / 2..truth * 3 / 2).contains(&learned);
+            assert!(learned.is_some_and(is_close), "{sign:?}: {learned:?} for {truth}");
+        }
+    }
+}
+
+#[test]
+fn a_true_report_is_left_alone() {
+    assert_eq!(horizon_after_traffic(20, Sign::Usage).1, None);
+}
+
+#[test]
+fn a_router_that_is_sent_the_estimates_predicts_by_them() {
+    let (mut agent, learned) = horizon_after_traffic(60, Sign::Usage);
+    let mut gateway = Bench::new(1);
+    gateway.observe([Signals { kv_capacity_tokens: Some(REPORTED_TOKENS), ..idle(0) }]);
+    (0..30).for_each(|seed| _ = gateway.serve(&chat(seed, 8_000)));
+    assert_eq!(gateway.cached_on(0, &chat(0, 8_000)), 0);
+
+    gateway.router.set_estimates(&agent.router.estimates(1), gateway.now);
+    assert_eq!(gateway.router.learned_cache_tokens(id(0)), learned);
+    assert!(gateway.cached_on(0, &chat(0, 8_000)) >= DOCUMENT_TOKENS);
+}
+
+#[test]
+fn a_prompt_past_the_horizon_still_returns_to_its_replica_when_little_else_differs() {
+    let mut bench = Bench::new(2);
+    bench.observe([0, 1].map(|at| Signals { kv_capacity_tokens: Some(4_000), ..idle(at) }));
+    let prompt = chat(1, 8_000);
+    bench.serve_on(1, &prompt);
+    (2..10).for_each(|seed| bench.serve_on(seed as usize % 2, &chat(seed, 8_000)));
+    assert_eq!((bench.cached_on(1, &prompt), bench.picks(&prompt)), (0, vec![1]));
+    let _running = bench.start_on(1, &chat(20, 8_000));
+    assert_eq!(bench.picks(&prompt), [0]);
+}
+
+#[test]
+fn a_hit_in_host_memory_costs_a_little_more_than_one_on_the_gpu() {
+    let mut bench = Bench::new(2);
+    let mut report = EngineReport::default();
+    report.gpu_tokens = Some(3_000);
+    let prompt = chat(1, 8_000);
+    for replica in [0, 1] {
+        bench.router.note_engine(id(replica), &report, bench.now);
+        bench.serve_on(replica, &prompt);
+        bench.serve_on(replica, &chat(2, 8_000));
+    }
+    bench.serve_on(1, &prompt);
+    assert!(bench.cached_on(0, &prompt) >= 2_000);
+    assert_eq!(bench.picks(&prompt), [1]);
+}

@@ -1,0 +1,326 @@
+//! Which request waits, and which goes next.
+
+use warmroute_core::admission::{Tenant, WaitReason, key_digest};
+use warmroute_core::exchange::{End, Exchange};
+use warmroute_core::observation::Signals;
+use warmroute_core::outcome::Outcome;
+use warmroute_core::request::{RequestFacts, Usage};
+#[cfg(target_arch = "wasm32")]
+use wasm_bindgen_test::wasm_bindgen_test as test;
+
+use crate::bench::*;
+use crate::host::{Waiting, replica_of};
+
+/// About 20,000 tokens, which is more than enough to keep a replica busy.
+const LONG: usize = 80_000;
+const CLASS: &str = "x-warmroute-class";
+const TENANT: &str = "x-warmroute-tenant";
+
+fn trusting(replicas: usize) -> Bench {
+    let mut bench = Bench::new(replicas);
+    bench.edit(|fleet| fleet.settings.queue.trust_tenant_headers = true);
+    bench
+}
+
+/// A prompt of which only the size is known.
+fn sized(tokens: u32) -> RequestFacts {
+    RequestFacts { prompt_bytes: tokens * 4, ..chat(0, 4) }
+}
+
+fn reason(bench: &Bench) -> Option<WaitReason> {
+    bench.router.pressure("pool_m", bench.now).reason
+}
+
+/// Serves one request at a time, and gives the sizes of those that follow `running`, in order.
+fn sizes_in_turn(
+    bench: &mut Bench,
+    mut running: Exchange,
+    waiting: &mut Vec<Waiting>,
+    count: usize,
+) -> Vec<u32> {
+    let mut sizes = Vec::new();
+    while sizes.len() < count {
+        bench.answer(running, 200);
+        running = bench.next(waiting).unwrap();
+        sizes.push(running.decision().unwrap().prompt_tokens);
+    }
+    sizes
+}
+
+#[test]
+fn a_request_waits_only_while_every_replica_has_enough() {
+    let mut bench = Bench::new(2);
+    let (first, _second) = (bench.send(&chat(1, LONG)), bench.send(&chat(2, LONG)));
+    let mut waiting = vec![bench.arrive(&chat(3, 400), &[])];
+    assert!(bench.next(&mut waiting).is_none());
+    let pressure = bench.router.pressure("pool_m", bench.now);
+    assert_eq!((pressure.waiting, pressure.saturation), (1, 1.0));
+
+    bench.wait(40);
+    let freed = replica_of(&first);
+    bench.answer(first, 200);
+    let sent = bench.next(&mut waiting).unwrap();
+    assert_eq!(replica_of(&sent), freed);
+    let record = bench.answer(sent, 200);
+    assert_eq!((record.queue_ms, record.ttft_ms), (40, Some(40)));
+    assert_eq!(record.wait_reason, Some(WaitReason::ReplicasBusy));
+}
+
+#[test]
+fn the_next_request_goes_before_a_prefill_ends_but_only_one() {
+    let mut bench = Bench::new(1);
+    let _running = bench.send(&chat(1, LONG));
+    let mut waiting = Vec::from_iter((2..5).map(|seed| bench.arrive(&chat(seed, LONG), &[])));
+    assert!(bench.next(&mut waiting).is_none());
+    bench.wait(300);
+    assert!(bench.next(&mut waiting).is_some());
+    bench.wait(3_000);
+    assert!(bench.next(&mut waiting).is_none());
+}
+
+#[test]
+fn nothing_waits_with_the_queue_off_in_shadow_mode_on_stale_telemetry_or_when_draining() {
+    let changes: [fn(&mut Bench); 4] = [
+        |bench| bench.edit(|fleet| fleet.settings.queue.enabled = false),
+        |bench| bench.edit(|fleet| fleet.settings.shadow = true),
+        |bench| bench.observe([Signals { age_ms: Some(6_000), ..idle(0) }]),
+        |bench| bench.router.set_draining(true),
+    ];
+    for (case, change) in changes.into_iter().enumerate() {
+        let mut bench = Bench::new(1);
+        let _running = bench.send(&chat(1, LONG));
+        let mut waiting = vec![bench.arrive(&chat(2, LONG), &[])];
+        assert!(bench.next(&mut waiting).is_none());
+        change(&mut bench);
+        bench.now += 5;
+        assert!(bench.next(&mut waiting).is_some(), "{case}");
+        let _newcomer = bench.send(&chat(3, LONG));
+    }
+}
+
+#[test]
+fn an_engines_own_queue_holds_back_replies_that_are_not_streamed() {
+    let mut bench = Bench::new(1);
+    let unstreamed = |seed| RequestFacts { stream: false, ..chat(seed, LONG) };
+    let mut running = vec![bench.send(&unstreamed(1))];
+    bench.wait(400);
+    running.push(bench.send(&unstreamed(2)));
+    let mut waiting = vec![bench.arrive(&unstreamed(3), &[])];
+    for _ in 0..10 {
+        bench.observe([Signals { queue_depth: Some(1), active_requests: Some(1), ..idle(0) }]);
+        bench.wait(150);
+        assert!(bench.next(&mut waiting).is_none());
+    }
+    bench.observe([Signals { active_requests: Some(2), ..idle(0) }]);
+    bench.wait(150);
+    assert!(bench.next(&mut waiting).is_some());
+}
+
+#[test]
+fn outside_traffic_keeps_none_of_ours_waiting() {
+    let mut bench = Bench::new(1);
+    for _ in 0..4 {
+        bench.wait(250);
+        bench.observe([Signals { queue_depth: Some(50), active_requests: Some(8), ..idle(0) }]);
+    }
+    let _sent = Vec::from_iter((0..10).map(|seed| bench.send(&chat(seed, 400))));
+}
+
+#[test]
+fn an_engine_that_is_out_of_slots_gets_only_a_few_more_than_it_runs() {
+    let mut bench = Bench::new(1);
+    let mut running = Vec::from_iter((0..10).map(|seed| bench.send(&chat(seed, 40))));
+    for _ in 0..2 {
+        bench.wait(250);
+        bench.observe([Signals { queue_depth: Some(2), active_requests: Some(8), ..idle(0) }]);
+    }
+    let mut waiting = vec![bench.arrive(&chat(11, 40), &[])];
+    assert!(bench.next(&mut waiting).is_none());
+    bench.answer(running.remove(0), 200);
+    assert!(bench.next(&mut waiting).is_some());
+}
+
+#[test]
+fn class_comes_before_size_and_size_before_arrival() {
+    let mut bench = trusting(1);
+    let running = bench.send(&sized(50_000));
+    let arrivals =
+        [(20_000, "batch"), (32_000, "default"), (31_000, "unheard-of"), (40_000, "interactive")];
+    let mut waiting =
+        Vec::from(arrivals.map(|(tokens, class)| bench.arrive(&sized(tokens), &[(CLASS, class)])));
+    assert!(bench.next(&mut waiting).is_none());
+    assert_eq!(
+        sizes_in_turn(&mut bench, running, &mut waiting, 4),
+        [40_000, 31_000, 32_000, 20_000]
+    );
+}
+
+#[test]
+fn a_long_request_ages_past_shorter_ones_but_an_old_backlog_does_not_bury_a_short_one() {
+    let mut bench = Bench::new(1);
+    bench.edit(|fleet| fleet.settings.ttl_ms = 100_000);
+    let first = bench.send(&sized(20_000));
+    bench.wait(1_000);
+    let running = bench.send(&sized(20_000));
+    let mut waiting = Vec::from_iter((0..50).map(|_| bench.arrive(&sized(25_000), &[])));
+    assert!(bench.next(&mut waiting).is_none());
+    bench.now += 50_000;
+    waiting.extend([20_000, 11_000].map(|tokens| bench.arrive(&sized(tokens), &[])));
+    assert!(bench.next(&mut waiting).is_none());
+    bench.answer(first, 200);
+    assert_eq!(sizes_in_turn(&mut bench, running, &mut waiting, 3), [11_000, 25_000, 25_000]);
+}
+
+#[test]
+fn busy_tenants_are_served_by_their_weights() {
+    let mut bench = trusting(1);
+    let mut heavy = Tenant::new("heavy");
+    heavy.weight = 3.0;
+    bench.edit(|fleet| fleet.settings.queue.tenants.push(heavy));
+    let running = bench.send(&sized(20_000));
+    let tenants = [("light", 20_000), ("heavy", 20_001)].into_iter().cycle().take(80);
+    let mut waiting = Vec::from_iter(
+        tenants.map(|(name, tokens)| bench.arrive(&sized(tokens), &[(TENANT, name)])),
+    );
+    assert!(bench.next(&mut waiting).is_none());
+    let sizes = sizes_in_turn(&mut bench, running, &mut waiting, 40);
+    assert_eq!(sizes.iter().filter(|tokens| **tokens == 20_001).count(), 30);
+}
+
+#[test]
+fn a_key_outranks_what_an_untrusted_client_claims() {
+    let mut bench = Bench::new(1);
+    let mut tenant = Tenant::new("search");
+    (tenant.key_digests, tenant.class) = (vec![key_digest(b"secret")], Some("interactive".into()));
+    bench.edit(|fleet| fleet.settings.queue.tenants.push(tenant));
+    let key = ("authorization", "bearer secret");
+    let cases: [(&[(&str, &str)], _, _); 5] = [
+        (&[key], Some("search"), Some("interactive")),
+        (
+            &[("authorization", "Bearer dummy"), ("x-api-key", "secret")],
+            Some("search"),
+            Some("interactive"),
+        ),
+        (&[key, (CLASS, "batch"), (TENANT, "other")], Some("search"), Some("batch")),
+        (&[(CLASS, "interactive"), (TENANT, "search")], None, None),
+        (&[(CLASS, "batch")], None, Some("batch")),
+    ];
+    for (headers, tenant, class) in cases {
+        let exchange = bench.send_with(&chat(1, 40), headers);
+        let record = bench.answer(exchange, 200);
+        assert_eq!(
+            (record.tenant.as_deref(), record.class.as_deref()),
+            (tenant, class),
+            "{headers:?}"
+        );
+    }
+}
+
+#[test]
+fn a_request_waits_for_its_warm_replica_while_a_cold_one_passes_it() {
+    let mut bench = Bench::new(2);
+    let document = text(1, 200_000);
+    let earlier = bench.send_to(0, &chat_with("m", &[&document]));
+    bench.answer(earlier, 200);
+    let running = bench.send_to(0, &chat(2, LONG));
+    let mut waiting = vec![bench.arrive(&chat_with("m", &[&document, "A question"]), &[])];
+    assert!(bench.next(&mut waiting).is_none());
+    assert_eq!(reason(&bench), Some(WaitReason::WarmReplica));
+
+    waiting.push(bench.arrive(&chat(3, 4_000), &[]));
+    assert_eq!(replica_of(&bench.next(&mut waiting).unwrap()), 1);
+    bench.answer(running, 200);
+    assert_eq!(replica_of(&bench.next(&mut waiting).unwrap()), 0);
+}
+
+/// Four conversations of 2,000 tokens on a cache of 10,000, which take turns or never return.
+fn full_cache(conversations_return: bool) -> (Bench, Vec<Vec<String>>) {
+    let mut bench = Bench::new(1);
+    let mut chats = Vec::from_iter((0..4).map(|seed| vec![text(seed, 8_000)]));
+    for turn in 0..20 {
+        bench.wait(1_000);
+        let is_last = turn == 19;
+        bench.observe([Signals { kv_capacity_tokens: is_last.then_some(10_000), ..idle(0) }]);
+        for (seed, turns) in (0..).zip(&mut chats) {
+            if !conversations_return {
+                *turns = vec![text(100 + 4 * turn + seed, 8_000)];
+            }
+            turns.push("Go on".into());
+            let exchange =
+                bench.send(&chat_with("m", &Vec::from_iter(turns.iter().map(String::as_str))));
+            bench.serve_and_learn(exchange, Usage::default());
+        }
+    }
+    (bench, chats)
+}
+
+#[test]
+fn cold_work_waits_for_cache_room_while_warm_work_passes() {
+    let (mut bench, mut chats) = full_cache(true);
+    let mut waiting = vec![bench.arrive(&chat(9, 8_000), &[])];
+    assert!(bench.next(&mut waiting).is_none());
+    assert_eq!(reason(&bench), Some(WaitReason::CacheRoom));
+
+    chats[0].push("Go on".into());
+    let warm = chat_with("m", &Vec::from_iter(chats[0].iter().map(String::as_str)));
+    waiting.push(bench.arrive(&warm, &[]));
+    let sent = bench.next(&mut waiting).unwrap();
+    assert!(sent.decision().unwrap().candidates[0].cached_tokens >= 2_000);
+    assert!(bench.next(&mut waiting).is_none());
+    // The others do not return.
+    bench.wait(3_000);
+    assert!(bench.next(&mut waiting).is_some());
+}
+
+#[test]
+fn traffic_with_no_reuse_reserves_nothing() {
+    let (mut bench, _) = full_cache(false);
+    let _sent = [9, 10].map(|seed| bench.send(&chat(seed, 2_000)));
+}
+
+#[test]
+fn a_queue_gives_way_to_anothers_higher_class_but_not_for_long() {
+    let (mut ours, mut theirs) = (trusting(1), Bench::unobserved(2, 1));
+    theirs.observe([idle(0)]);
+    let running = ours.send(&chat(1, LONG));
+    ours.tell(&mut theirs);
+    let (mut batch, mut usual) = (
+        vec![ours.arrive(&chat(2, 400), &[(CLASS, "batch")])],
+        vec![theirs.arrive(&chat(3, LONG), &[])],
+    );
+    assert!(ours.next(&mut batch).is_none() && theirs.next(&mut usual).is_none());
+    theirs.tell(&mut ours);
+    assert_eq!(ours.router.pressure("pool_m", ours.now).waiting, 2);
+
+    ours.answer(running, 200);
+    assert!(ours.next(&mut batch).is_none());
+    ours.now += 25;
+    assert!(ours.next(&mut batch).is_some());
+}
+
+#[test]
+fn waiting_requests_count_against_a_cap_that_refuses_at_once() {
+    let mut bench = Bench::new(1);
+    bench.edit(|fleet| fleet.settings.max_requests_per_replica = Some(2));
+    let _running = bench.send(&chat(1, LONG));
+    let mut waiting = vec![bench.arrive(&chat(2, 400), &[]), bench.arrive(&chat(3, 400), &[])];
+    let refused = bench.next(&mut waiting).unwrap();
+    let record = bench.end(refused, End::Complete);
+    assert_eq!((record.status, record.outcome), (Some(429), Some(Outcome::Busy)));
+    assert_eq!((bench.router.waiting(), bench.router.in_flight()), (1, 1));
+}
+
+#[test]
+fn a_request_that_leaves_the_queue_is_recorded_as_abandoned() {
+    let mut bench = Bench::new(1);
+    let _running = bench.send(&chat(1, LONG));
+    let mut waiting = vec![bench.arrive(&chat(2, 400), &[])];
+    assert!(bench.next(&mut waiting).is_none());
+    bench.now += 70;
+    let record = bench.end(waiting.remove(0).exchange, End::ClientLeft);
+    assert_eq!(
+        (record.outcome, record.queue_ms, record.attempts.len()),
+        (Some(Outcome::Abandoned), 70, 0)
+    );
+    assert_eq!((bench.router.waiting(), bench.router.in_flight()), (0, 1));
+}
