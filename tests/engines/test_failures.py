@@ -114,12 +114,15 @@ def test_a_draining_engine_ends_its_reply_and_its_chats_move(gateway, fleet):
     headers, chunks = long_stream(gateway, begun)
     assert headers["x-warmroute-replica"] == victim.address
 
+    def refuses():
+        with contextlib.closing(send(victim, "chat", "Hello", stream=True)) as reply:
+            return reply.status == 500
+
     # Freezing makes the drain last, however fast the machine is.
     with victim.frozen():
         victim.process.send_signal(signal.SIGTERM)
-        until("it drains", lambda: "draining in-flight requests" in victim.log.read_text())
+        until("it drains", refuses)
         assert status_of(f"{victim.url}/health") == 200
-        assert send(victim, "chat", "Hello").status == 500
 
         assert returning.ask().engine is other
         assert {turn.engine for turn in ask_new_chats(gateway, "during a drain")} == {other}
