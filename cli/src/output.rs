@@ -4,32 +4,9 @@ use std::io::{self, Write};
 
 use comfy_table::{Table, presets};
 use serde::Serialize;
+pub(crate) use warmroute_agent::decisions::inert;
 
 pub(crate) const UNKNOWN: &str = "-";
-
-/// Control characters, and the marks that reorder or break the text around them.
-fn controls_a_terminal(c: char) -> bool {
-    c.is_control()
-        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
-
-/// Writes each such character but `spared` as JSON would.
-fn escape(text: &str, spared: Option<char>) -> String {
-    let mut escaped = String::with_capacity(text.len());
-    for c in text.chars() {
-        if controls_a_terminal(c) && Some(c) != spared {
-            escaped += &format!("\\u{:04x}", u32::from(c));
-        } else {
-            escaped.push(c);
-        }
-    }
-    escaped
-}
-
-/// `text` as one line that a terminal only displays.
-pub(crate) fn inert(text: &str) -> String {
-    escape(text, None)
-}
 
 /// Text for a terminal. Whatever is added to it is made inert.
 #[derive(Default)]
@@ -60,7 +37,7 @@ impl Screen {
 }
 
 pub(crate) fn print_json(value: &impl Serialize) -> io::Result<()> {
-    print(&(escape(&serde_json::to_string_pretty(value)?, Some('\n')) + "\n"))
+    print(&String::from_iter(serde_json::to_string_pretty(value)?.lines().map(|l| inert(l) + "\n")))
 }
 
 pub(crate) fn print_json_line(value: &impl Serialize) -> io::Result<()> {
@@ -100,4 +77,13 @@ pub(crate) fn word(value: impl Serialize) -> String {
 
 pub(crate) fn target(endpoint: &str, rank: Option<u32>) -> String {
     rank.map_or_else(|| endpoint.to_owned(), |rank| format!("{endpoint} rank {rank}"))
+}
+
+/// A number of tokens, to three figures or so.
+pub(crate) fn tokens(count: u64) -> String {
+    match count {
+        0..10_000 => count.to_string(),
+        10_000..1_000_000 => format!("{:.0}k", count as f64 / 1e3),
+        _ => format!("{:.2}M", count as f64 / 1e6),
+    }
 }

@@ -1,40 +1,82 @@
 //! Where decision records go: a bounded store, running totals, and optionally a file.
 
+pub(crate) mod advice;
 mod entry;
+mod escape;
 mod explanation;
+mod files;
 mod log;
 mod recent;
 mod replay;
+mod result;
+pub(crate) mod search;
+mod shadow;
 pub(crate) mod tally;
 
+use std::collections::HashMap;
 use std::io;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Instant;
 
+use serde::{Deserialize, Serialize};
 use warmroute_core::decision::DecisionRecord;
-use warmroute_core::fleet::Fleet;
+use warmroute_core::fleet::{Fleet, ReplicaId};
 use warmroute_problems::Reporter;
 
-pub use self::entry::{Entry, Skipped, read_log};
-pub use self::explanation::Explanation;
+pub use self::entry::{CacheSize, Entry, Skipped, read_log};
+pub use self::escape::inert;
+pub use self::explanation::{Explanation, Step};
+pub use self::files::{open_log, rotated_logs};
 use self::log::Log;
 use self::recent::Recent;
 pub use self::replay::{Difference, Replay, replay};
+pub use self::shadow::{Reuse, ShadowTrial};
 use self::tally::Tally;
 use crate::lock;
+
+/// What the picker's records have in place of a gateway's name.
+pub(crate) const PICKER: &str = "picker";
+
+/// Where the records of past requests can be found.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Records {
+    /// How many the agent holds.
+    pub kept: usize,
+    /// When the oldest of those was made.
+    pub oldest_unix_ms: Option<u64>,
+    /// The decision log, which holds older ones.
+    pub log: Option<String>,
+}
 
 pub(crate) struct Decisions {
     recent: Mutex<Recent>,
     tally: Mutex<Tally>,
+    cache_sizes: Mutex<HashMap<ReplicaId, CacheSize>>,
+    picker_used_since: Mutex<Option<Instant>>,
     log: Option<Log>,
+    log_name: Option<String>,
 }
 
 impl Decisions {
     pub(crate) fn open(file: Option<&Path>, reporter: Reporter) -> io::Result<Self> {
-        let log = file.map(|path| Log::open(path, log::ROTATE_AT, reporter)).transpose()?;
-        let decisions = Self { recent: Mutex::default(), tally: Mutex::default(), log };
+        let decisions = Self {
+            recent: Mutex::default(),
+            tally: Mutex::default(),
+            cache_sizes: Mutex::default(),
+            picker_used_since: Mutex::default(),
+            log: file.map(|path| Log::open(path, log::ROTATE_AT, reporter)).transpose()?,
+            log_name: file.map(|path| path.display().to_string()),
+        };
         decisions.label_by(&Fleet::default());
         Ok(decisions)
+    }
+
+    /// Sets the sizes that later records are stored with.
+    pub(crate) fn set_cache_sizes(&self, sizes: HashMap<ReplicaId, CacheSize>) {
+        *lock(&self.cache_sizes) = sizes;
     }
 
     /// Counts later records under the model names of `fleet`.
@@ -45,7 +87,13 @@ impl Decisions {
     /// Never waits for the disk.
     pub(crate) fn record(&self, gateway: &Arc<str>, record: DecisionRecord) {
         self.tally().add(&record);
-        let entry = Arc::new(Entry::new(gateway, record));
+        if &**gateway == PICKER {
+            lock(&self.picker_used_since).get_or_insert_with(Instant::now);
+        }
+        let served = record.served.as_ref().map(|served| ReplicaId::of(&served.endpoint, None));
+        let replica = record.evidence.replica.or(served);
+        let cache = replica.and_then(|replica| lock(&self.cache_sizes).get(&replica).copied());
+        let entry = Arc::new(Entry { cache, ..Entry::new(gateway, record) });
         if let Some(log) = &self.log {
             log.append(Arc::clone(&entry));
         }
@@ -67,7 +115,24 @@ impl Decisions {
 
     /// The latest entries that `keep` accepts, newest first.
     pub(crate) fn latest(&self, limit: usize, keep: impl Fn(&Entry) -> bool) -> Vec<Arc<Entry>> {
-        lock(&self.recent).newest_first().filter(|entry| keep(entry)).take(limit).cloned().collect()
+        // Searched outside the lock, which every gateway's records wait for.
+        let all = Vec::from_iter(lock(&self.recent).newest_first().cloned());
+        all.into_iter().filter(|entry| keep(entry)).take(limit).collect()
+    }
+
+    pub(crate) fn records(&self) -> Records {
+        let recent = lock(&self.recent);
+        let mut entries = recent.newest_first();
+        Records {
+            kept: entries.len(),
+            oldest_unix_ms: entries.next_back().map(|entry| entry.record.at_unix_ms),
+            log: self.log_name.clone(),
+        }
+    }
+
+    /// When the picker's first request ended. Its gateways keep no stream open between requests.
+    pub(crate) fn picker_used_since(&self) -> Option<Instant> {
+        *lock(&self.picker_used_since)
     }
 
     pub(crate) fn tally(&self) -> MutexGuard<'_, Tally> {

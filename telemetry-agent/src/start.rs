@@ -148,6 +148,8 @@ pub struct Running {
     pub config: watch::Receiver<Arc<Config>>,
     /// The fleet that gateways are told of.
     pub fleet: watch::Receiver<Arc<Fleet>>,
+    /// Where clients reach the gateway that runs this agent. The page offers it for a first request.
+    pub gateway_url: watch::Sender<Option<String>>,
     state: Arc<State>,
     tasks: JoinSet<()>,
     /// Apart from the other tasks, since clients' responses stream through it.
@@ -238,7 +240,10 @@ pub async fn start(options: Options) -> Result<Running, Error> {
         bound.serve(routes, config.clone(), certificates.clone(), stopping.clone())
     };
     tasks.spawn(serve(grpc, hub::routes(state.clone())));
-    tasks.spawn(serve(admin, admin::router(state.clone())));
+    let gateway_url = watch::Sender::default();
+    tasks
+        .spawn(serve(admin, admin::router(state.clone(), addresses.grpc, gateway_url.subscribe())));
+    tasks.spawn(admin::keep_reporting(state.clone()));
     if let Some(bound) = probe_listener {
         tasks.spawn(serve(bound, probe::router(state.clone(), limits)));
     }
@@ -250,7 +255,18 @@ pub async fn start(options: Options) -> Result<Running, Error> {
         let _ = timeout(READY_WAIT, state.watch_ready().wait_for(|ready| *ready)).await;
     }
     let (fleet, candidacy) = (state.watch_fleet(), candidacy.drop_guard());
-    Ok(Running { addresses, config, fleet, state, tasks, picker, stopping, election, candidacy })
+    Ok(Running {
+        addresses,
+        config,
+        fleet,
+        gateway_url,
+        state,
+        tasks,
+        picker,
+        stopping,
+        election,
+        candidacy,
+    })
 }
 
 /// Each replica keeps a connection open, and the usual soft limit is 1,024.

@@ -1,16 +1,14 @@
 //! `warmroute explain`
 
-use std::fs::File;
-use std::io::BufReader;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::Context;
-use warmroute_agent::decisions::{Entry, Explanation, read_log};
+use warmroute_agent::decisions::{Entry, Explanation, open_log, read_log, rotated_logs};
 use warmroute_core::decision::Decision;
 
 use crate::client::AdminFlags;
-use crate::output::{self, Screen, duration, inert, known, percent, target, word};
+use crate::output::{self, Screen, duration, inert, known, percent, target, tokens, word};
 
 /// Gateways send records in batches, so one can arrive just after its reply has ended.
 const ATTEMPTS: u32 = 10;
@@ -20,11 +18,11 @@ const LAST_UNIX_MS: u64 = 253_402_300_799_000;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The request's x-request-id; if several requests had it, the latest is shown
+    /// The request's x-request-id, or the id in the engine's reply; if several had it, the latest is shown
     request_id: String,
     #[command(flatten)]
     admin: AdminFlags,
-    /// Look in this decision log instead of asking the agent
+    /// Look in this decision log, and its rotated and gzipped files, instead of asking the agent
     #[arg(long, value_name = "FILE", conflicts_with_all = ["admin", "config"])]
     decisions: Option<PathBuf>,
     /// Print JSON
@@ -62,65 +60,93 @@ async fn from_agent(flags: &AdminFlags, id: &str) -> anyhow::Result<Entry> {
 }
 
 fn from_file(path: &Path, id: &str) -> anyhow::Result<Entry> {
+    let unreadable = |file: &Path| format!("cannot read {}", file.display());
+    let older = rotated_logs(path).with_context(|| unreadable(path))?;
+    // Just after a rotation there is no current file.
+    let current = (older.is_empty() || path.exists()).then_some(path);
+    for file in current.into_iter().chain(older.iter().map(PathBuf::as_path)) {
+        if let Some(entry) = latest_in(file, id).with_context(|| unreadable(file))? {
+            return Ok(entry);
+        }
+    }
+    let nor = match older.len() {
+        0 => String::new(),
+        count => format!(", nor have its rotated files ({count})"),
+    };
+    anyhow::bail!("{} has no record of request {}{nor}", path.display(), inert(id))
+}
+
+fn latest_in(file: &Path, id: &str) -> std::io::Result<Option<Entry>> {
     let mut latest = None;
-    let read = File::open(path).and_then(|file| {
-        read_log(BufReader::new(file), |line| match line {
-            Ok((_, entry)) if entry.record.request_id == id => latest = Some(entry),
-            _ => {}
-        })
+    read_log(open_log(file)?, |line| match line {
+        Ok((_, entry)) if entry.has_id(id) => latest = Some(entry),
+        _ => {}
+    })?;
+    Ok(latest)
+}
+
+/// Each fact's name and value. One that does not apply has no value.
+fn facts(explanation: &Explanation) -> Vec<(&'static str, Option<String>)> {
+    let Entry { record, gateway, cache, .. } = &explanation.entry;
+    let (decision, usage, evidence) = (&record.decision, record.usage, record.evidence);
+    let at = UNIX_EPOCH + Duration::from_millis(record.at_unix_ms.min(LAST_UNIX_MS));
+    let served = record.served.as_ref();
+    let served = served.map(|s| format!("{} ({}, ref {})", s.endpoint, s.engine, s.backend_ref));
+    let telemetry =
+        format!("{}, age {}", word(decision.freshness), duration(decision.telemetry_age_ms));
+    let prompt =
+        format!("{} estimated, {} actual", decision.prompt_tokens, known(usage.prompt_tokens));
+    let predicted = known(explanation.predicted_cached_tokens);
+    let cached = format!("{predicted} predicted, {} actual", known(usage.cached_tokens));
+    let size = cache.map(|size| {
+        let learned = size.learned_tokens.map_or("no other size".to_owned(), tokens);
+        format!("{} reported, {learned} learned", known(size.reported_tokens.map(tokens)))
     });
-    read.with_context(|| format!("cannot read {}", path.display()))?;
-    latest.with_context(|| format!("{} has no record of request {}", path.display(), inert(id)))
+    let seen = (evidence.known_tokens > 0).then(|| {
+        let since = tokens(evidence.known_age_tokens);
+        format!("{} tokens, with {since} written to its cache since", evidence.known_tokens)
+    });
+    let wait = |reason| format!("{} ({})", duration(Some(record.queue_ms)), word(reason));
+    let status = record.status.map_or("none: the client left".to_owned(), |code| code.to_string());
+    let (first_token, end) = (duration(record.ttft_ms), duration(Some(record.duration_ms)));
+    vec![
+        ("Request", Some(record.request_id.clone())),
+        ("Reply", record.reply_id.clone()),
+        ("Session", Some(known(record.session_id.as_ref()))),
+        ("Tenant", record.tenant.clone()),
+        ("Class", record.class.clone()),
+        ("Decided", Some(format!("{} by {gateway}", humantime::format_rfc3339_millis(at)))),
+        ("Reason", Some(word(decision.reason))),
+        ("Telemetry", Some(telemetry)),
+        ("Waited", record.wait_reason.map(wait)),
+        ("Served by", Some(known(served))),
+        ("Prompt tokens", Some(prompt)),
+        ("Cached tokens", Some(cached)),
+        ("Sent there before", seen),
+        ("Cache size", size),
+        ("Output tokens", usage.output_tokens.map(|count| count.to_string())),
+        ("Outcome", Some(word(explanation.result))),
+        ("Status", Some(status)),
+        ("Time", Some(format!("first token {first_token}, end {end}"))),
+    ]
 }
 
 fn render(explanation: &Explanation) -> Screen {
-    let record = &explanation.entry.record;
-    let (decision, usage) = (&record.decision, record.usage);
-    let at = UNIX_EPOCH + Duration::from_millis(record.at_unix_ms.min(LAST_UNIX_MS));
-    let served = record.served.as_ref();
-    let status = record.status.map_or("none: the client left".to_owned(), |code| code.to_string());
-    let facts = [
-        ("Request", record.request_id.clone()),
-        ("Session", known(record.session_id.as_ref())),
-        (
-            "Decided",
-            format!("{} by {}", humantime::format_rfc3339_millis(at), explanation.entry.gateway),
-        ),
-        ("Reason", word(decision.reason)),
-        (
-            "Telemetry",
-            format!("{}, age {}", word(decision.freshness), duration(decision.telemetry_age_ms)),
-        ),
-        (
-            "Served by",
-            known(served.map(|s| format!("{} ({}, ref {})", s.endpoint, s.engine, s.backend_ref))),
-        ),
-        (
-            "Prompt tokens",
-            format!("{} estimated, {} actual", decision.prompt_tokens, known(usage.prompt_tokens)),
-        ),
-        (
-            "Cached tokens",
-            format!(
-                "{} predicted, {} actual",
-                known(explanation.predicted_cached_tokens),
-                known(usage.cached_tokens)
-            ),
-        ),
-        ("Status", status),
-        (
-            "Time",
-            format!(
-                "first token {}, end {}",
-                duration(record.ttft_ms),
-                duration(Some(record.duration_ms))
-            ),
-        ),
-    ];
+    let decision = &explanation.entry.record.decision;
     let mut screen = Screen::default();
     screen.line(&explanation.summary);
     screen.line("");
-    screen.table(&[], facts.map(|(name, value)| vec![name.to_owned(), value]));
+    let facts = facts(explanation).into_iter();
+    screen.table(&[], facts.filter_map(|(name, value)| Some(vec![name.to_owned(), value?])));
+    if !explanation.steps.is_empty() {
+        screen.line("");
+    }
+    for step in &explanation.steps {
+        screen.line(format!("{}: {}", step.label, step.what));
+        if let Some(fix) = step.fix {
+            screen.line(format!("  Likely fix: {fix}"));
+        }
+    }
     if !decision.candidates.is_empty() {
         screen.line("");
         render_candidates(&mut screen, decision, explanation);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use warmroute_agent::admin::{PoolStatus, ReplicaStatus, Status};
 
 use crate::client::{Admin, AdminFlags};
-use crate::output::{self, Screen, duration, known, percent, target, word};
+use crate::output::{self, Screen, duration, known, percent, tokens, word};
 
 const WATCH_PERIOD: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
@@ -58,6 +58,10 @@ fn render(status: &Status) -> Screen {
         "Agent {}: {standing}{mode}; {} in flight",
         status.version, status.in_flight
     ));
+    // An agent of the first release gives none.
+    if !status.verdict.text.is_empty() {
+        screen.line(format!("Verdict ({}): {}", word(status.verdict.level), status.verdict.text));
+    }
     for problem in &status.problems {
         screen.line("");
         screen.line("Problem:");
@@ -69,13 +73,17 @@ fn render(status: &Status) -> Screen {
     screen.line("");
     if status.gateways.is_empty() {
         screen.line("No gateway is connected.");
+        if let Some(listen) = status.listen {
+            screen.line(format!("Start one with: warmroute up --agent {listen}"));
+        }
         return screen;
     }
     screen.line("Gateways");
     let rows = status.gateways.iter().map(|gateway| {
-        let (name, peer) = (gateway.name.clone(), gateway.peer.clone());
         let connected = duration(Some(gateway.connected_ms));
-        vec![name, peer, connected, gateway.filter_version.clone(), gateway.module_sha256.clone()]
+        [&gateway.name, &gateway.peer, &connected, &gateway.filter_version, &gateway.module_sha256]
+            .map(|cell| known(Some(cell).filter(|cell| !cell.is_empty())))
+            .into()
     });
     screen.table(&["NAME", "FROM", "CONNECTED", "FILTER", "MODULE SHA-256"], rows);
     screen
@@ -84,6 +92,15 @@ fn render(status: &Status) -> Screen {
 fn render_pool(screen: &mut Screen, pool: &PoolStatus) {
     screen.line("");
     screen.line(format!("Model {}", pool.model));
+    if pool.waiting > 0 {
+        screen.line(format!(
+            " {} waiting at gateways, the oldest for {} ({}); saturation {}",
+            pool.waiting,
+            duration(Some(pool.longest_wait_ms)),
+            word(pool.wait_reason),
+            percent(Some(pool.saturation)),
+        ));
+    }
     if pool.replicas.is_empty() {
         return screen.line(" No replica has been found.");
     }
@@ -97,11 +114,13 @@ fn render_pool(screen: &mut Screen, pool: &PoolStatus) {
         "IN FLIGHT",
         "KV",
         "HIT RATE",
+        "CACHE",
+        "LEARNED",
         "",
     ];
     let rows = pool.replicas.iter().map(|replica| {
         vec![
-            target(&replica.endpoint, replica.rank),
+            replica.name(),
             known(replica.engine.as_ref()),
             word(replica.health),
             word(replica.freshness),
@@ -110,6 +129,8 @@ fn render_pool(screen: &mut Screen, pool: &PoolStatus) {
             replica.in_flight.to_string(),
             percent(replica.kv_usage),
             percent(replica.prefix_hit_rate),
+            known(replica.cache.reported_tokens.map(tokens)),
+            known(replica.cache.learned_tokens.map(tokens)),
             remarks(replica),
         ]
     });
@@ -125,7 +146,11 @@ fn render_pool(screen: &mut Screen, pool: &PoolStatus) {
 
 fn remarks(replica: &ReplicaStatus) -> String {
     let role = word(replica.role);
+    let fault = replica.fault.as_ref();
+    let fault =
+        fault.map(|fault| format!("{} for {}", fault.condition, duration(Some(fault.for_ms))));
     let remarks = [
+        (fault.is_some(), fault.as_deref().unwrap_or_default()),
         (replica.role != Default::default(), role.as_str()),
         (replica.ejected, "ejected"),
         (replica.cordoned, "cordoned"),

@@ -10,6 +10,19 @@ use warmroute_core::decision::DecisionRecord;
 const FORMAT: u32 = 1;
 /// Far longer than any record.
 const MAX_LINE_BYTES: u64 = 1 << 20;
+/// Gateways keep the first 256 bytes of an id, less a character that is cut in two.
+const CUT_ID_BYTES: usize = 253;
+
+/// How many tokens a replica's cache holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct CacheSize {
+    /// What its engine reports, or its ref's `cache_tokens`.
+    pub reported_tokens: Option<u64>,
+    /// What its hits and misses have shown.
+    pub learned_tokens: Option<u64>,
+}
 
 /// A decision record as it is stored and served.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -22,12 +35,26 @@ pub struct Entry {
     /// The decision and its outcome.
     #[serde(flatten)]
     pub record: DecisionRecord,
+    /// The cache of the replica that served, as the agent knew it then.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cache: Option<CacheSize>,
 }
 
 impl Entry {
     pub(crate) fn new(gateway: &str, record: DecisionRecord) -> Self {
-        Self { format: FORMAT, gateway: gateway.to_owned(), record }
+        Self { format: FORMAT, gateway: gateway.to_owned(), record, cache: None }
     }
+
+    /// Whether `id` is its request's id, or the engine's id for its reply.
+    pub fn has_id(&self, id: &str) -> bool {
+        names(&self.record.request_id, id) || self.record.reply_id.as_deref() == Some(id)
+    }
+}
+
+/// Whether `kept` is what a gateway would have kept of the id `given`.
+pub(super) fn names(kept: &str, given: &str) -> bool {
+    kept == given
+        || kept.len() >= CUT_ID_BYTES && given.starts_with(kept.trim_end_matches('\u{fffd}'))
 }
 
 /// A line that is not a record.

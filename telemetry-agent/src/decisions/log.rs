@@ -13,7 +13,7 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 use warmroute_problems::Reporter;
 
-use super::{Entry, recent};
+use super::{Entry, inert, recent};
 use crate::lock;
 
 pub(super) const ROTATE_AT: u64 = 64 << 20;
@@ -130,7 +130,7 @@ impl LogWriter {
             lines.push(b'\n');
         }
         for entry in batch {
-            serde_json::to_writer(&mut lines, &**entry)?;
+            lines.extend(inert(&serde_json::to_string(&**entry)?).as_bytes());
             lines.push(b'\n');
         }
         file.write_all(&lines)

@@ -25,7 +25,9 @@ impl Recent {
         }
     }
 
-    pub(super) fn newest_first(&self) -> impl Iterator<Item = &Arc<Entry>> {
+    pub(super) fn newest_first(
+        &self,
+    ) -> impl ExactSizeIterator<Item = &Arc<Entry>> + DoubleEndedIterator {
         self.entries.iter().rev()
     }
 }
@@ -40,10 +42,20 @@ pub(super) fn size(entry: &Entry) -> usize {
             + candidate.engine.len()
     });
     let excluded = decision.excluded.iter().flat_map(|excluded| &excluded.endpoints);
+    let attempts = record.attempts.iter().chain(&decision.avoided);
+    let texts = [
+        &record.session_id,
+        &record.reply_id,
+        &record.unknown_model,
+        &record.refusal,
+        &record.tenant,
+        &record.class,
+    ];
     size_of::<Entry>()
         + entry.gateway.len()
         + record.request_id.len()
-        + record.session_id.as_ref().map_or(0, String::len)
+        + texts.into_iter().flatten().map(String::len).sum::<usize>()
+        + attempts.map(|attempt| size_of_val(attempt) + attempt.endpoint.len()).sum::<usize>()
         + decision.model.len()
         + candidates.sum::<usize>()
         + excluded.map(|endpoint| size_of_val(endpoint) + endpoint.len()).sum::<usize>()

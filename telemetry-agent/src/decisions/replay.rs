@@ -4,11 +4,14 @@ use std::io::{self, BufRead};
 
 use serde::Serialize;
 use warmroute_core::decision::Decision;
+use warmroute_core::pick::Query;
 use warmroute_core::policy;
+use warmroute_core::request::RequestFacts;
+use warmroute_core::router::Router;
 use warmroute_core::settings::Weights;
 
 use super::explanation::target;
-use super::{Skipped, read_log};
+use super::{ShadowTrial, Skipped, read_log};
 
 /// Differences and skipped lines are all counted, but only this many of each are listed.
 const LISTED: usize = 1_000;
@@ -30,6 +33,14 @@ pub struct Replay {
     pub skipped: u64,
     /// The first of them.
     pub skipped_lines: Vec<Skipped>,
+    /// Records that were not replayed, because a later release's policy made them.
+    pub newer: u64,
+    /// The highest policy version in the log.
+    pub newest_policy_version: u32,
+    /// The highest that this release can replay.
+    pub known_policy_version: u32,
+    /// What its requests in shadow mode show, if it has any.
+    pub shadow: Option<ShadowTrial>,
 }
 
 /// A pick that came out otherwise.
@@ -48,10 +59,16 @@ pub struct Difference {
 /// Picks again among each record's candidates, with `weights` or else the recorded ones.
 /// With the recorded ones, every candidate's cost must come out as recorded too.
 pub fn replay(log: impl BufRead, weights: Option<&Weights>) -> io::Result<Replay> {
-    let mut found = Replay::default();
+    let mut found = Replay { known_policy_version: policy_version(), ..Replay::default() };
     read_log(log, |line| match line {
         Ok((line, entry)) => {
             let decision = &entry.record.decision;
+            ShadowTrial::add(&mut found.shadow, &entry.record);
+            found.newest_policy_version = found.newest_policy_version.max(decision.policy_version);
+            if decision.policy_version > found.known_policy_version {
+                found.newer += 1;
+                return;
+            }
             let best = policy::best(&decision.candidates, weights.unwrap_or(&decision.weights));
             let Some((recorded, replayed)) = decision.picked().map(target).zip(best.map(target))
             else {
@@ -80,6 +97,11 @@ pub fn replay(log: impl BufRead, weights: Option<&Weights>) -> io::Result<Replay
         }
     })?;
     Ok(found)
+}
+
+/// The version that this release puts in its own decisions.
+fn policy_version() -> u32 {
+    Router::new(1).pick(&Query::new(&RequestFacts::default(), None, 0), 0).decision.policy_version
 }
 
 /// The first candidate whose inputs no longer give its recorded cost, then and now.

@@ -1,106 +1,247 @@
 //! Running totals over decision records.
 
+mod agreement;
+mod tenants;
+mod window;
+
 use std::collections::BTreeMap;
+use std::time::Instant;
 
 use prometheus_client::metrics::histogram::Histogram;
+use warmroute_core::admission::{Class, WaitReason};
 use warmroute_core::decision::{DecisionRecord, Reason};
 use warmroute_core::fleet::Fleet;
+use warmroute_core::outcome::Outcome;
 
-use super::explanation::predicted_on_server;
+pub(crate) use self::agreement::Agreement;
+use self::agreement::Cached;
+pub(crate) use self::tenants::{TenantTally, Tenants};
+use self::window::Window;
+pub(crate) use self::window::{Results, WINDOW};
+use super::Reuse;
+use super::result::{Service, failed_open, outcome, predicted_on_server, service};
 
 const TTFT_BUCKETS: [f64; 13] =
     [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 60.0, 120.0];
+const TOKEN_GAP_BUCKETS: [f64; 11] =
+    [0.0025, 0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.25, 0.5, 1.0];
+const WAIT_BUCKETS: [f64; 13] =
+    [0.0, 0.01, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0];
 const MAX_TTFT_SAMPLES: usize = 2048;
 
-/// Cached tokens, and the prompt tokens of the same requests.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct CachedTokens {
-    pub(crate) cached: u64,
-    pub(crate) prompt: u64,
+/// Requests, by how they ended.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Outcomes(BTreeMap<Outcome, u64>);
+
+impl Outcomes {
+    fn add(&mut self, record: &DecisionRecord) {
+        *self.0.entry(outcome(record)).or_default() += 1;
+    }
+
+    pub(crate) fn each(&self) -> impl Iterator<Item = (Outcome, u64)> {
+        Outcome::ALL.iter().map(|outcome| (*outcome, self.0.get(outcome).copied().unwrap_or(0)))
+    }
 }
 
-impl CachedTokens {
-    fn add(&mut self, cached: u32, prompt: u32) {
-        self.cached += u64::from(cached.min(prompt));
-        self.prompt += u64::from(prompt);
-    }
+/// Tokens as replies reported them, or else as the gateway estimated them.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Tokens {
+    pub(crate) prompt: u64,
+    pub(crate) cached: u64,
+    pub(crate) output: u64,
+}
 
-    pub(crate) fn rate_since(self, earlier: Self) -> Option<f64> {
-        let prompt = self.prompt - earlier.prompt;
-        (prompt > 0).then(|| (self.cached - earlier.cached) as f64 / prompt as f64)
+impl Tokens {
+    fn add(&mut self, record: &DecisionRecord) {
+        let was_computed = service(record) == Service::Given || output_tokens(record) > 0;
+        if was_computed {
+            let prompt = record.usage.prompt_tokens.unwrap_or(record.decision.prompt_tokens);
+            self.prompt += u64::from(prompt);
+            self.cached += u64::from(record.usage.cached_tokens.unwrap_or(0).min(prompt));
+            self.output += u64::from(output_tokens(record));
+        }
     }
+}
+
+fn output_tokens(record: &DecisionRecord) -> u32 {
+    record.usage.output_tokens.unwrap_or(record.evidence.output_tokens)
+}
+
+/// Reuse as it was predicted for the replicas that served, and as their replies reported it.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Reuses {
+    pub(crate) predicted: Reuse,
+    pub(crate) observed: Reuse,
+}
+
+impl Reuses {
+    fn add(&mut self, record: &DecisionRecord) {
+        if let Some(predicted) = predicted(record) {
+            self.predicted.add(predicted.tokens, predicted.of);
+        }
+        if let Some(observed) = observed(record) {
+            self.observed.add(observed.tokens, observed.of);
+        }
+    }
+}
+
+fn predicted(record: &DecisionRecord) -> Option<Cached> {
+    let tokens = predicted_on_server(record).filter(|_| service(record) == Service::Given)?;
+    Some(Cached { tokens, of: record.decision.prompt_tokens })
+}
+
+fn observed(record: &DecisionRecord) -> Option<Cached> {
+    Some(Cached { tokens: record.usage.cached_tokens?, of: record.usage.prompt_tokens? })
+}
+
+fn ttft_ms(record: &DecisionRecord) -> Option<u64> {
+    record.ttft_ms.filter(|_| record.status.is_some_and(|status| status < 300))
+}
+
+/// The mean gap between a streamed reply's tokens.
+fn token_gap_seconds(record: &DecisionRecord) -> Option<f64> {
+    let gaps = output_tokens(record).saturating_sub(1);
+    let decoding_ms = record.duration_ms.saturating_sub(record.ttft_ms?);
+    (record.evidence.streamed && gaps > 0 && service(record) == Service::Given)
+        .then(|| decoding_ms as f64 / 1e3 / f64::from(gaps))
+}
+
+fn retries(record: &DecisionRecord) -> u64 {
+    record.attempts.len().saturating_sub(1) as u64
 }
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Totals {
     pub(crate) decisions: u64,
     pub(crate) failed_open: u64,
+    /// Requests that were owed an answer and got none.
+    pub(crate) errors: u64,
+    pub(crate) retries: u64,
     /// Records that gateways could not send.
     pub(crate) dropped: u64,
-    pub(crate) predicted: CachedTokens,
-    pub(crate) observed: CachedTokens,
+    pub(crate) reuse: Reuses,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct ModelTally {
     /// In the order of [`Reason::ALL`].
     pub(crate) reasons: [u64; Reason::ALL.len()],
+    pub(crate) outcomes: Outcomes,
+    pub(crate) retries: u64,
+    pub(crate) waits: BTreeMap<WaitReason, u64>,
+    pub(crate) tokens: Tokens,
+    pub(crate) reuse: Reuses,
     pub(crate) ttft: Histogram,
+    pub(crate) token_gap: Histogram,
+    pub(crate) window: Window,
 }
 
 impl Default for ModelTally {
     fn default() -> Self {
-        Self { reasons: Default::default(), ttft: Histogram::new(TTFT_BUCKETS) }
+        Self {
+            reasons: Default::default(),
+            outcomes: Outcomes::default(),
+            retries: 0,
+            waits: WaitReason::ALL.iter().map(|reason| (*reason, 0)).collect(),
+            tokens: Tokens::default(),
+            reuse: Reuses::default(),
+            ttft: Histogram::new(TTFT_BUCKETS),
+            token_gap: Histogram::new(TOKEN_GAP_BUCKETS),
+            window: Window::default(),
+        }
     }
 }
 
+impl ModelTally {
+    fn add(&mut self, record: &DecisionRecord, now: Instant) {
+        for (count, reason) in self.reasons.iter_mut().zip(Reason::ALL) {
+            *count += u64::from(reason == record.decision.reason);
+        }
+        self.outcomes.add(record);
+        self.retries += retries(record);
+        if let Some(reason) = record.wait_reason {
+            *self.waits.entry(reason).or_default() += 1;
+        }
+        self.tokens.add(record);
+        self.reuse.add(record);
+        if let Some(ttft) = ttft_ms(record) {
+            self.ttft.observe(ttft as f64 / 1e3);
+        }
+        if let Some(gap) = token_gap_seconds(record) {
+            self.token_gap.observe(gap);
+        }
+        self.window.add(service(record), failed_open(record), now);
+    }
+}
+
+/// Its keys are the fleet's own names, since clients can send any.
 #[derive(Default)]
 pub(crate) struct Tally {
     pub(crate) totals: Totals,
-    /// Only the fleet's own names, since clients can send any. The rest count under `""`.
+    /// Other names count under `""`.
     pub(crate) models: BTreeMap<String, ModelTally>,
+    /// Waits at the gateway, by class. Other names count as the default class.
+    pub(crate) waits: BTreeMap<String, Histogram>,
+    pub(crate) tenants: Tenants,
+    /// By endpoint.
+    pub(crate) agreements: BTreeMap<String, Agreement>,
     ttft_samples: Vec<u64>,
     ttft_seen: usize,
 }
 
+/// Gives `map` exactly these keys, and keeps the values of those that it had.
+fn rekey<'a, T>(
+    map: &mut BTreeMap<String, T>,
+    keys: impl Iterator<Item = &'a str>,
+    new: impl Fn() -> T,
+) {
+    let mut old = std::mem::take(map);
+    for key in keys {
+        map.entry(key.to_owned()).or_insert_with(|| old.remove(key).unwrap_or_else(&new));
+    }
+}
+
 impl Tally {
     pub(super) fn follow(&mut self, fleet: &Fleet) {
-        let mut old = std::mem::take(&mut self.models);
-        let names = fleet.pools.iter().flat_map(|pool| {
+        let models = fleet.pools.iter().flat_map(|pool| {
             // A catch-all pool's decisions carry whichever of its names the client sent.
             pool.aliases.iter().filter(|_| pool.catch_all).chain([&pool.model])
         });
-        for name in names.map(String::as_str).chain([""]) {
-            self.models
-                .entry(name.to_owned())
-                .or_insert_with(|| old.remove(name).unwrap_or_default());
-        }
+        rekey(&mut self.models, models.map(String::as_str).chain([""]), ModelTally::default);
+
+        let classes = fleet.settings.queue.classes.iter().map(|class| class.name.as_str());
+        let classes = classes.chain(["interactive", Class::DEFAULT, "batch"]);
+        rekey(&mut self.waits, classes, || Histogram::new(WAIT_BUCKETS));
+
+        let replicas = fleet.pools.iter().flat_map(|pool| &pool.replicas);
+        rekey(&mut self.agreements, replicas.map(|r| r.endpoint.as_str()), Agreement::default);
+        self.tenants.follow(&fleet.settings.queue);
     }
 
     pub(super) fn add(&mut self, record: &DecisionRecord) {
-        let decision = &record.decision;
+        let now = Instant::now();
         self.totals.decisions += 1;
-        self.totals.failed_open += u64::from(is_failing_open(decision.reason));
-        let succeeded = record.status.is_some_and(|status| status < 300);
-        if let Some(cached) = predicted_on_server(record).filter(|_| succeeded) {
-            self.totals.predicted.add(cached, decision.prompt_tokens);
-        }
-        if let Some((cached, prompt)) = record.usage.cached_tokens.zip(record.usage.prompt_tokens) {
-            self.totals.observed.add(cached, prompt);
-        }
-        let ttft = record.ttft_ms.filter(|_| succeeded);
-        if let Some(ttft) = ttft {
+        self.totals.failed_open += u64::from(failed_open(record));
+        self.totals.errors += u64::from(matches!(service(record), Service::Denied(_)));
+        self.totals.retries += retries(record);
+        self.totals.reuse.add(record);
+        if let Some(ttft) = ttft_ms(record) {
             self.sample_ttft(ttft);
         }
-        let model = match self.models.get_mut(&decision.model) {
-            Some(model) => model,
-            None => self.models.entry(String::new()).or_default(),
-        };
-        for (count, reason) in model.reasons.iter_mut().zip(Reason::ALL) {
-            *count += u64::from(reason == decision.reason);
+        match self.models.get_mut(&record.decision.model) {
+            Some(model) => model.add(record, now),
+            None => self.models.entry(String::new()).or_default().add(record, now),
         }
-        if let Some(ttft) = ttft {
-            model.ttft.observe(ttft as f64 / 1e3);
+        let class = record.class.as_ref().and_then(|class| self.waits.get(class));
+        if let Some(waits) = class.or(self.waits.get(Class::DEFAULT)) {
+            waits.observe(record.queue_ms as f64 / 1e3);
+        }
+        self.tenants.add(record);
+        if let Some(served) = &record.served
+            && let Some(agreement) = self.agreements.get_mut(&served.endpoint)
+            && let Some((predicted, actual)) = predicted(record).zip(observed(record))
+        {
+            agreement.add(predicted, actual, now);
         }
     }
 
@@ -121,11 +262,6 @@ impl Tally {
     }
 }
 
-/// A client's wrong model name and a refusal at the cap are not faults of the fleet's telemetry.
-fn is_failing_open(reason: Reason) -> bool {
-    !reason.is_pick() && !matches!(reason, Reason::UnknownModel | Reason::PoolSaturated)
-}
-
 #[cfg(test)]
 mod tests {
     use warmroute_core::fleet::Pool;
@@ -141,7 +277,8 @@ mod tests {
                 Usage { prompt_tokens: Some(prompt_tokens), cached_tokens, ..Usage::default() };
             tally.add(&DecisionRecord { usage, ..DecisionRecord::default() });
         }
-        assert_eq!(tally.totals.observed, CachedTokens { cached: 80, prompt: 400 });
+        let expected = Reuse { requests: 2, cached_tokens: 80, prompt_tokens: 400 };
+        assert_eq!(tally.totals.reuse.observed, expected);
     }
 
     #[test]

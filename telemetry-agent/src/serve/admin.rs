@@ -1,9 +1,12 @@
 //! The admin listener's routes. All of them only read.
 
+mod faults;
 mod metrics;
 mod status;
 mod timeline;
+mod verdict;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use axum::extract::{Query, State as Shared};
@@ -12,9 +15,13 @@ use axum::routing::get;
 use axum::{Json, middleware};
 use http::{HeaderValue, StatusCode, header};
 use serde::Deserialize;
+use tokio::sync::watch;
 
-pub use self::status::{GatewayStatus, PoolStatus, Problem, ReplicaStatus, Status};
+pub(crate) use self::faults::keep_reporting;
+pub use self::status::{FaultStatus, GatewayStatus, PoolStatus, Problem, ReplicaStatus, Status};
 use self::timeline::Timeline;
+pub use self::verdict::{Level, Verdict};
+use crate::decisions::search::Search;
 use crate::decisions::{Entry, Explanation};
 use crate::state::State;
 
@@ -25,7 +32,7 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; i
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
-const PAGE: [(&str, &str, &str); 8] = [
+const PAGE: [(&str, &str, &str); 10] = [
     ("/", "text/html; charset=utf-8", include_str!("admin/page/index.html")),
     ("/style.css", "text/css; charset=utf-8", include_str!("admin/page/style.css")),
     ("/icon.svg", "image/svg+xml", include_str!("admin/page/icon.svg")),
@@ -34,18 +41,26 @@ const PAGE: [(&str, &str, &str); 8] = [
     ("/decisions.js", SCRIPT, include_str!("admin/page/decisions.js")),
     ("/dom.js", SCRIPT, include_str!("admin/page/dom.js")),
     ("/fleet.js", SCRIPT, include_str!("admin/page/fleet.js")),
+    ("/patch.js", SCRIPT, include_str!("admin/page/patch.js")),
+    ("/request.js", SCRIPT, include_str!("admin/page/request.js")),
 ];
 
-pub(crate) fn router(state: Arc<State>) -> axum::Router {
+/// `listen` is where gateways join this agent, and `gateway_url` where clients reach its own.
+pub(crate) fn router(
+    state: Arc<State>,
+    listen: SocketAddr,
+    gateway_url: watch::Receiver<Option<String>>,
+) -> axum::Router {
     let timeline = Timeline::start(Arc::clone(&state));
+    let status = move |Shared(state): Shared<Arc<State>>| {
+        let gateway_url = gateway_url.borrow().clone();
+        std::future::ready(Json(Status { listen: Some(listen), gateway_url, ..Status::of(&state) }))
+    };
     let mut routes = axum::Router::new()
         .route("/healthz", get("ok\n"))
         .route("/readyz", get(readiness))
         .route("/metrics", get(metrics::serve))
-        .route(
-            "/api/status",
-            get(async |Shared(state): Shared<Arc<State>>| Json(Status::of(&state))),
-        )
+        .route("/api/status", get(status))
         .route("/api/decisions", get(decisions))
         .route("/api/timeline", get(move || std::future::ready(Json(timeline.points()))));
     for (path, kind, body) in PAGE {
@@ -72,33 +87,25 @@ async fn readiness(Shared(state): Shared<Arc<State>>) -> impl IntoResponse {
 }
 
 #[derive(Deserialize)]
-struct Search {
+struct Wanted {
+    /// A request's id, or its reply's.
     request_id: Option<String>,
-    /// Part of a request id, session id, model, replica or reason.
-    contains: Option<String>,
+    #[serde(default)]
+    contains: String,
     limit: Option<usize>,
-}
-
-impl Search {
-    fn matches(&self, entry: &Entry) -> bool {
-        let record = &entry.record;
-        let fields = [
-            record.request_id.as_str(),
-            record.session_id.as_deref().unwrap_or_default(),
-            record.decision.model.as_str(),
-            record.served.as_ref().map_or("", |served| &served.endpoint),
-            record.decision.reason.as_str(),
-        ];
-        self.request_id.as_ref().is_none_or(|id| *id == record.request_id)
-            && self.contains.as_ref().is_none_or(|part| fields.iter().any(|f| f.contains(part)))
-    }
 }
 
 async fn decisions(
     Shared(state): Shared<Arc<State>>,
-    Query(search): Query<Search>,
-) -> Json<Vec<Explanation>> {
-    let limit = search.limit.unwrap_or(DEFAULT_DECISIONS).min(MAX_DECISIONS);
-    let entries = state.decisions.latest(limit, |entry| search.matches(entry));
-    Json(entries.iter().map(|entry| Entry::clone(entry).into()).collect())
+    Query(wanted): Query<Wanted>,
+) -> Result<Json<Vec<Explanation>>, StatusCode> {
+    let limit = wanted.limit.unwrap_or(DEFAULT_DECISIONS).min(MAX_DECISIONS);
+    let search = Search::new(&wanted.contains);
+    let find = move || {
+        let entries = state.decisions.latest(limit, |entry| {
+            wanted.request_id.as_ref().is_none_or(|id| entry.has_id(id)) && search.matches(entry)
+        });
+        Json(entries.iter().map(|entry| Entry::clone(entry).into()).collect())
+    };
+    tokio::task::spawn_blocking(find).await.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
 }

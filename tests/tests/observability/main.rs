@@ -1,18 +1,24 @@
 //! Decision records, `status`, `explain`, `replay`, `inspect`, the page and the metrics.
 
+mod browser;
 mod examples;
+mod faults;
 mod inspect;
 mod monitoring;
 mod page;
 mod records;
+mod reuse;
 mod samples;
+mod search;
 mod status;
+mod verdict;
+mod waiting;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::Value;
-use warmroute_tests::harness::warmroute_command;
+use warmroute_tests::harness::{Admin, until_eq, warmroute_command};
 
 /// What a command did.
 struct Ran {
@@ -59,4 +65,25 @@ fn assert_contains(text: &str, parts: &[&str]) {
     for part in parts {
         assert!(text.contains(part), "no {part:?} in:\n{text}");
     }
+}
+
+/// What `warmroute status` prints.
+fn status_text(admin: &Admin) -> String {
+    warmroute(&["status", "--admin", admin.url()]).ok()
+}
+
+/// What `warmroute explain` prints.
+fn explain_text(admin: &Admin, id: &str) -> String {
+    warmroute(&["explain", id, "--admin", admin.url()]).ok()
+}
+
+/// The value of one series, named without `warmroute_`.
+async fn metric(admin: &Admin, series: &str) -> Option<f64> {
+    let metrics = admin.get("/metrics").await.body;
+    let prefix = format!("warmroute_{series} ");
+    metrics.lines().find_map(|line| line.strip_prefix(&prefix)?.parse().ok())
+}
+
+async fn until_metric(admin: &Admin, series: &str, value: impl Into<f64>) {
+    until_eq(series, Some(value.into()), async || metric(admin, series).await).await;
 }

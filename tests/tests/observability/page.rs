@@ -1,86 +1,18 @@
-//! The live page in headless Chromium, driven over WebDriver.
+//! The live page in headless Chromium.
 
-use std::os::unix::fs::MetadataExt;
-use std::process::Command;
-
-use serde_json::{Value, json};
-use warmroute_sim::replica::{Kind, Spec};
+use nix::sys::signal::Signal;
+use serde_json::json;
+use warmroute_sim::replica::{Hold, Kind, Spec};
 use warmroute_tests::harness::*;
 
 use crate::assert_contains;
+use crate::browser::{Browser, ENTER, TAB};
 
 const MARKED_MODEL: &str = "<img src=x onerror=\"window.injected=1\"><b id=injected>m</b>";
 const MARKED_ID: &str = "<script>window.injected=1</script><i id=injected>r</i>";
 
-struct Browser {
-    session: String,
-    client: reqwest::Client,
-    _driver: Process,
-    _profile: Folder,
-}
-
-impl Browser {
-    async fn open(url: &str) -> Self {
-        let driver = Process::spawn(Command::new("chromedriver").arg("--port=0"));
-        let port: u16 = until_some("chromedriver listens", async || {
-            driver.stdout().split_once("successfully on port ")?.1.split_once('.')?.0.parse().ok()
-        })
-        .await;
-        let profile = Folder::default();
-        let flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync \
-            --disable-background-networking --disable-component-update --no-proxy-server \
-            --disable-dev-shm-usage --window-size=1360,1200";
-        let mut args: Vec<String> = flags.split(' ').map(String::from).collect();
-        args.push(format!("--user-data-dir={}", profile.path("chromium")));
-        args.push("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1".into());
-        // Chromium's sandbox refuses to run as root.
-        if std::fs::metadata(profile.path("")).unwrap().uid() == 0 {
-            args.push("--no-sandbox".into());
-        }
-        let session = format!("http://127.0.0.1:{port}/session");
-        let client = http_client().build().unwrap();
-        let mut browser = Self { session, client, _driver: driver, _profile: profile };
-        let wanted =
-            json!({"goog:chromeOptions": {"args": args}, "goog:loggingPrefs": {"browser": "ALL"}});
-        let started = browser.call("", json!({"capabilities": {"alwaysMatch": wanted}})).await;
-        browser.session += &format!("/{}", started["sessionId"].as_str().expect("a session"));
-        browser.call("/url", json!({"url": url})).await;
-        browser
-    }
-
-    async fn call(&self, path: &str, body: Value) -> Value {
-        let reply = self.client.post(format!("{}{path}", self.session)).json(&body).send().await;
-        reply.unwrap().json::<Value>().await.unwrap()["value"].take()
-    }
-
-    async fn eval(&self, expression: &str) -> Value {
-        self.call("/execute/sync", json!({"script": format!("return {expression}"), "args": []}))
-            .await
-    }
-
-    async fn until_shown(&self, selector: &str, part: &str) -> String {
-        let expression = format!("document.querySelector('{selector}')?.textContent");
-        until_some(&format!("{selector} shows {part}"), async || {
-            self.eval(&expression).await.as_str().filter(|t| t.contains(part)).map(String::from)
-        })
-        .await
-    }
-
-    /// Clicks or types, trying again if the page replaced the element meanwhile.
-    async fn act(&self, selector: &str, action: &str, body: Value) {
-        until(&format!("{selector} takes a {action}"), async || {
-            let found =
-                self.call("/element", json!({"using": "css selector", "value": selector})).await;
-            let id = found["element-6066-11e4-a52e-4f735466cecf"].as_str().unwrap_or("none");
-            self.call(&format!("/element/{id}/{action}"), body.clone()).await.is_null()
-        })
-        .await;
-    }
-
-    async fn close(self) {
-        self.client.delete(&self.session).send().await.unwrap();
-    }
-}
+const LISTED: &str = "[...document.querySelectorAll('.decision')].map(r => r.cells[1].textContent)";
+const FAINT_TEXTS: &str = include_str!("faint_texts.js");
 
 #[tokio::test]
 #[ignore = "needs Chromium: make test-page"]
@@ -99,19 +31,13 @@ async fn the_page_follows_the_fleet_and_shows_markup_as_text() {
     );
     browser.until_shown("#decisions", "plain").await;
     browser.act("#search", "value", json!({"text": "<script>"})).await;
-    until("only one decision matches", async || {
-        browser
-            .eval("[...document.querySelectorAll('.decision')].map(r => r.cells[1].textContent)")
-            .await
-            == json!([MARKED_ID])
-    })
-    .await;
+    until_eq("the matches", json!([MARKED_ID]), async || browser.eval(LISTED).await).await;
     browser.act(".decision td", "click", json!({})).await;
     let detail = browser.until_shown(".detail", MARKED_ID).await;
     assert_contains(&detail, &[MARKED_MODEL, "predicted to hold", "picked", "prefill"]);
     let drawn =
         "[...document.querySelectorAll('#charts path')].filter(p => p.getAttribute('d')).length";
-    until_eq("the lines drawn", json!(6), async || browser.eval(drawn).await).await;
+    until_eq("the lines drawn", json!(10), async || browser.eval(drawn).await).await;
 
     pool[1].kill();
     browser.until_shown("#pools", "connection refused").await;
@@ -127,6 +53,7 @@ async fn the_page_follows_the_fleet_and_shows_markup_as_text() {
 
     gateway.process.kill();
     browser.until_shown("#verdict", "agent unreachable").await;
+    browser.until_shown("#age", "These figures are from").await;
     browser.close().await;
 }
 
@@ -144,5 +71,131 @@ async fn the_page_works_behind_a_token() {
     let browser =
         Browser::open(&format!("http://any:a-long-enough-secret@{}/", agent.addr("admin"))).await;
     browser.until_shown("#pools", &replicas[0].addr().to_string()).await;
+    let join = format!("warmroute up --agent {}", agent.addr("listen"));
+    browser.until_shown("#gateways", &join).await;
+    browser.act("#search", "value", json!({"text": "x"})).await;
+    browser.until_true("location.hash == '#q=x'").await;
+    browser.close().await;
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium: make test-page"]
+async fn figures_change_in_place_and_old_ones_say_their_age() {
+    let pool = replicas::<2>();
+    let gateway = Gateway::up(config(&pool)).await;
+    let browser = Browser::open(gateway.admin().url()).await;
+    browser.emulate("setDeviceMetricsOverride", phone()).await;
+    browser.until_shown("#pools", &pool[1].addr().to_string()).await;
+    let scroller = "document.querySelector('#pools .scroll')";
+    let select = "getSelection().selectAllChildren(document.querySelector('.replica .id'))";
+    browser.eval(&format!("{select}, {scroller}.focus(), {scroller}.scrollLeft = 120")).await;
+
+    pool[1].kill();
+    browser.until_shown("#pools", "unhealthy").await;
+    assert_eq!(
+        browser.eval(&format!("[`${{getSelection()}}`, {scroller}.scrollLeft]")).await,
+        json!([gateway.admin().replicas().await[0]["endpoint"], 120])
+    );
+    browser.until_true(&format!("document.activeElement == {scroller}")).await;
+
+    assert_eq!(browser.until_shown("#age", "").await, "");
+    browser.emulate("setTimezoneOverride", json!({"timezoneId": "Asia/Tokyo"})).await;
+    browser.act("#pause", "click", json!({})).await;
+    browser.until_shown("#verdict", "paused").await;
+    assert_contains(&browser.until_shown("#age", " s ago").await, &["GMT+9"]);
+    browser.act("#pause", "click", json!({})).await;
+    browser.until_shown("#verdict", "needs attention").await;
+
+    // An agent that hangs gives no error for a long time.
+    gateway.process.signal(Signal::SIGSTOP);
+    browser.until_shown("#age", " s ago").await;
+    gateway.process.signal(Signal::SIGCONT);
+    browser.until_true("document.querySelector('#age').textContent == ''").await;
+    browser.close().await;
+}
+
+fn phone() -> serde_json::Value {
+    json!({"width": 390, "height": 800, "deviceScaleFactor": 1, "mobile": false})
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium: make test-page"]
+async fn a_request_is_found_by_keyboard_and_its_link_opens_it_again() {
+    let pool = replicas::<2>();
+    let folder = Folder::default();
+    let log = folder.path("decisions.jsonl");
+    let gateway = Gateway::up_with(config(&pool), &["--decisions", &log]).await;
+    gateway.until_fresh().await;
+    let browser = Browser::open(gateway.admin().url()).await;
+    assert_contains(
+        &browser.until_shown("#decisions", "curl").await,
+        &["/v1/chat/completions", MODEL],
+    );
+
+    let ask = |id| chat(&text(1, 4_000)).header("x-request-id", id);
+    gateway.ok_each([ask("cold"), ask("warm & #1")]).await;
+    gateway.ok_each((0..20).map(|n| chat(&n.to_string()).header("x-request-id", "later"))).await;
+    gateway.send(chat("hi").with("model", "gpt-typo")).await;
+    browser.until_shown("#decisions", "gpt-typo").await;
+
+    browser.act("#search", "value", json!({"text": "Prefix Affinity warm"})).await;
+    until_eq("the matches", json!(["warm & #1"]), async || browser.eval(LISTED).await).await;
+    browser.press(&[TAB, TAB, ENTER].concat()).await;
+    browser.until_shown(".detail", "predicted to hold").await;
+    let link = browser.eval("location.href").await;
+    for url in [json!("about:blank"), link] {
+        browser.call("/url", json!({"url": url})).await;
+    }
+    browser.until_shown(".detail", "warm & #1").await;
+    browser.until_true("document.querySelector('#search').value == 'Prefix Affinity warm'").await;
+
+    let running = gateway.open(ask("running").held(Hold::Decode)).await;
+    browser
+        .call("/url", json!({"url": format!("{}/#request=running", gateway.admin().url())}))
+        .await;
+    let advice = browser.until_shown("#missing", "still running").await;
+    assert_contains(&advice, &[&format!("warmroute explain --decisions {log} running")]);
+    pool.iter().for_each(|replica| replica.release());
+    running.finish().await;
+    browser.until_shown(".detail", "running").await;
+    browser.until_shown("#held", "while one is open").await;
+    browser.close().await;
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium: make test-page"]
+async fn on_a_phone_the_verdict_leads_to_the_bad_replica_and_all_text_is_legible() {
+    let pool = replicas::<40>();
+    let mut settings = config(&pool);
+    settings["warmroute"]["shadow"] = true.into();
+    settings["warmroute"]["cordon"] = [pool[0].addr().to_string()].into();
+    let gateway = Gateway::up(settings).await;
+    gateway
+        .ok_each([chat(&text(1, 4_000)), chat(&text(1, 4_000)).header("x-request-id", "r")])
+        .await;
+    let browser = Browser::open(&format!("{}/#request=r", gateway.admin().url())).await;
+    browser.emulate("setDeviceMetricsOverride", phone()).await;
+    browser.until_shown(".detail", "shadow mode").await;
+    browser.until_true("document.querySelector('#shadow').checkVisibility()").await;
+
+    pool[25].kill();
+    browser.until_shown("#pools", "connection refused").await;
+    browser.until_shown("#verdict", "1 replica needs attention").await;
+    browser.eval("scrollTo(0, 0)").await;
+    browser.act("#verdict", "click", json!({})).await;
+    let in_view = "document.elementFromPoint(60, 400).closest('tr') == document.activeElement";
+    let is_it = format!("document.activeElement.dataset.key == '{}'", pool[25].addr());
+    browser.until_true(&format!("{is_it} && {in_view}")).await;
+    for wide in ["document.documentElement", "document.querySelector('#decisions .scroll')"] {
+        browser.until_true(&format!("{wide}.scrollWidth <= {wide}.clientWidth")).await;
+    }
+
+    browser.emulate("clearDeviceMetricsOverride", json!({})).await;
+    let faint_texts = json!({"script": format!("{FAINT_TEXTS} return faintTexts()"), "args": []});
+    for scheme in ["light", "dark"] {
+        let features = [json!({"name": "prefers-color-scheme", "value": scheme})];
+        browser.emulate("setEmulatedMedia", json!({"features": features})).await;
+        assert_eq!(browser.call("/execute/sync", faint_texts.clone()).await, json!([]), "{scheme}");
+    }
     browser.close().await;
 }

@@ -1,7 +1,10 @@
 //! Decision records, `explain` and `replay`.
 
 use std::fs;
+use std::io::Write;
 
+use flate2::Compression;
+use flate2::write::GzEncoder;
 use serde_json::{Value, json};
 use warmroute_sim::replica::{Kind, Spec, Telemetry};
 use warmroute_tests::harness::*;
@@ -174,4 +177,59 @@ fn text_from_a_record_cannot_control_the_terminal() {
         }
     }
     assert_eq!(warmroute(&[&explain[..], &["--json"]].concat()).json()["request_id"], id);
+}
+
+#[test]
+fn the_stored_log_replays_with_no_difference_and_a_later_policy_is_named() {
+    let log = in_repository(FORMAT_1);
+    let replay = warmroute(&["replay", log.to_str().unwrap(), "--json"]).json();
+    assert!(replay["replayed"].as_u64() > Some(0) && replay["different"] == 0, "{replay}");
+
+    // These inputs would give another pick under every policy so far.
+    let mut later: Value = serde_json::from_str(&contested("later", 90_000)).unwrap();
+    later["decision"]["policy_version"] = 99.into();
+    let folder = Folder::default();
+    let ran =
+        warmroute(&["replay", &folder.write("log", format!("{}\n{later}", contested("a", 0)))]);
+    assert_contains(&ran.stdout, &["Picks replayed: 1. Different: 0."]);
+    ran.fails_with("a later release made 1 of these records, with policy version 99");
+}
+
+#[test]
+fn explain_looks_in_rotated_and_gzipped_logs() {
+    let gzipped = |id| {
+        let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+        encoder.write_all(contested(id, 0).as_bytes()).unwrap();
+        encoder.finish().unwrap()
+    };
+    let folder = Folder::default();
+    let log = folder.write("d.jsonl", contested("current", 0));
+    folder.write("d.jsonl.1", contested("rotated", 0));
+    let zipped = folder.write("d.jsonl.2.gz", gzipped("zipped"));
+    folder.write("d.jsonl-20261224.gz", gzipped("dated"));
+    folder.write("d.jsonl.notes", contested("unrelated", 0));
+    let explain = |id| warmroute(&["explain", id, "--decisions", &log, "--json"]);
+    for id in ["current", "rotated", "zipped", "dated"] {
+        assert_eq!(explain(id).json()["request_id"], id);
+    }
+    explain("unrelated").fails_with("nor have its rotated files (3)");
+    assert_eq!(warmroute(&["replay", &zipped, "--json"]).json()["replayed"], 1);
+
+    fs::remove_file(&log).unwrap();
+    assert_eq!(explain("rotated").json()["request_id"], "rotated");
+    fs::write(&zipped, &gzipped("zipped")[..30]).unwrap();
+    explain("zipped").fails_with(&format!("cannot read {zipped}"));
+}
+
+#[tokio::test]
+async fn the_decision_log_escapes_what_a_terminal_would_obey() {
+    let (replicas, folder) = (replicas::<1>(), Folder::default());
+    let log = folder.path("decisions.jsonl");
+    let gateway = Gateway::up_with(config(&replicas), &["--decisions", &log]).await;
+    let id = "a\u{9b}31m\u{202e}b\u{2028}é";
+    gateway.ok(chat("hi").header("x-request-id", id)).await;
+    let whole = async || fs::read_to_string(&log).ok().filter(|text| text.ends_with('\n'));
+    let line = until_some("the record is written", whole).await;
+    assert_contains(&line, &["a\\u009b31m\\u202eb\\u2028é"]);
+    assert_eq!(serde_json::from_str::<Value>(&line).unwrap()["request_id"], id);
 }

@@ -50,7 +50,14 @@ async fn a_cold_reply_has_every_field_and_null_for_what_is_unknown() {
                 "total_kv_blocks": a.spec().costs.kv_tokens / 16,
             },
         },
-        "pool": {"pending_requests": 0, "pending_input_tokens": 0},
+        "pool": {
+            "pending_requests": 0,
+            "pending_input_tokens": 0,
+            "waiting_requests": 0,
+            "longest_wait_ms": 0,
+            "wait_reason": null,
+            "saturation": 0.0,
+        },
     });
     assert_eq!(reply, expected);
 
@@ -187,4 +194,23 @@ async fn the_log_joins_a_prediction_to_its_outcome_and_holds_no_prompt() {
     assert!(!log.contains("confidential"));
     let metrics = gateway.admin().get("/metrics").await.body;
     assert!(!metrics.contains("request-7") && !metrics.contains("a \\\"session"));
+}
+
+#[tokio::test]
+async fn requests_that_wait_at_the_gateway_are_in_the_pools_load() {
+    let [a] = replicas();
+    let (gateway, prober) = up(config([&a])).await;
+    // Its first prompts never finish their prefill, so the later ones have to wait.
+    let requests = (0..12).map(|seed| chat(&text(seed, 100_000)).held(Hold::Prefill));
+    let replies = futures::future::join_all(requests.map(|request| gateway.open(request)));
+    let watch = until_some("the probe sees requests wait", async || {
+        let pool = prober.ask(&chat("hi")).await["pool"].take();
+        (count(&pool["waiting_requests"]) > 0).then_some(pool)
+    });
+    let pool = tokio::select! {
+        pool = watch => pool,
+        _ = replies => panic!("no request waited"),
+    };
+    assert!(count(&pool["pending_requests"]) >= count(&pool["waiting_requests"]), "{pool}");
+    assert!(pool["wait_reason"].is_string() && pool["saturation"] == 1.0, "{pool}");
 }

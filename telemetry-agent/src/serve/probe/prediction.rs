@@ -220,7 +220,7 @@ fn capacity_tokens(observation: &Observation, rank: Option<u32>) -> Option<u64> 
     }
 }
 
-/// Nothing queues in the gateway, so what is pending is what waits in the engines.
+/// What is pending waits either in an engine or at a gateway.
 fn pool_load(state: &State, pool: &Pool) -> PoolLoad {
     let ttl = std::time::Duration::from_millis(state.fleet().settings.ttl_ms);
     let endpoints: HashSet<_> = pool.replicas.iter().map(|replica| &replica.endpoint).collect();
@@ -228,10 +228,18 @@ fn pool_load(state: &State, pool: &Pool) -> PoolLoad {
         let telemetry = state.replica(endpoint)?.telemetry();
         telemetry.report.filter(|_| telemetry.age <= Some(ttl))?.observation.queue_depth
     });
-    let pending_requests = queues.map(u64::from).sum();
+    let in_engines: u64 = queues.map(u64::from).sum();
     let router = state.router();
     let pending = pool.replicas.iter().map(|replica| router.load(replica.id()).pending_tokens);
-    PoolLoad { pending_requests, pending_input_tokens: pending.sum() }
+    let pressure = router.pressure(&pool.id, state.now());
+    PoolLoad {
+        pending_requests: in_engines + u64::from(pressure.waiting),
+        pending_input_tokens: pending.sum(),
+        waiting_requests: pressure.waiting,
+        longest_wait_ms: pressure.longest_wait_ms,
+        wait_reason: pressure.reason,
+        saturation: pressure.saturation,
+    }
 }
 
 /// Has the keys of a decision record, so that the prediction can be joined to its outcome.

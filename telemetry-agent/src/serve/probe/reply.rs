@@ -1,6 +1,7 @@
 //! The probe's reply, in the shape of Dynamo's.
 
 use serde::Serialize;
+use warmroute_core::admission::WaitReason;
 use warmroute_engines::kv_events::Reuse;
 
 use super::tokens::TokenSource;
@@ -39,6 +40,11 @@ pub(super) struct Load {
 pub(super) struct PoolLoad {
     pub(super) pending_requests: u64,
     pub(super) pending_input_tokens: u64,
+    /// Those of `pending_requests` that wait at gateways.
+    pub(super) waiting_requests: u32,
+    pub(super) longest_wait_ms: u64,
+    pub(super) wait_reason: Option<WaitReason>,
+    pub(super) saturation: f64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]

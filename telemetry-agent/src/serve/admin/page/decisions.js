@@ -1,78 +1,73 @@
-// Recent decisions, each of which opens into its cost breakdown.
+// The list of recent requests, and what to say when it is empty.
 
-import { UNKNOWN, bar, clipped, count, duration, el, percent, pill, row, table, target, wideRow, words } from "./dom.js";
+import {
+  clipped, clock, count, duration, el, having, keyed, moment, pill, plural, quoted, reachable, row, scrolling,
+  table, UNKNOWN, wideRow, words,
+} from "./dom.js";
+import { detail } from "./request.js";
 
 const REASON_TONES = { prefix_affinity: "warm", session_affinity: "violet", least_load: "cool" };
-const TERM_TONES = ["warn", "cool", "teal", "violet", "bad", "warm", "good"];
+const OUTCOME_TONES = { served: "", rejected: "muted", abandoned: "muted", bypassed: "warn", busy: "warn" };
+
+/** Clients may use one id for many requests. */
+export const keyOf = (record) => `${record.at_unix_ms} ${record.request_id}`;
+
+function outcome({ result, status, attempts }) {
+  const text = el("span", OUTCOME_TONES[result] ?? "bad", status ? `${result} ${status}` : result);
+  return [text, attempts.length > 1 && [" ", pill("warn", "retried")]];
+}
+
+function opener({ at_unix_ms: at, request_id: id, isOpen }) {
+  const attributes = { type: "button", "aria-expanded": isOpen, "aria-label": `${clock(at)}, request ${id}` };
+  return having(attributes, el("button", "opener", clock(at)));
+}
 
 const COLUMNS = [
-  ["Time", "", (r) => new Date(r.at_unix_ms).toLocaleTimeString("en-GB")],
+  ["Time", "", opener],
   ["Request", "", (r) => clipped(r.request_id, "id")],
-  ["Model", "", (r) => clipped(r.decision.model)],
-  ["Served by", "", (r) => el("span", "id", r.served?.endpoint ?? UNKNOWN)],
-  ["Reason", "", (r) => pill(REASON_TONES[r.decision.reason] ?? "bad", words(r.decision.reason))],
-  ["Prompt", "number", (r) => count(r.usage.prompt_tokens ?? r.decision.prompt_tokens)],
-  ["Predicted cached", "number", (r) => count(r.predicted_cached_tokens)],
-  ["Actual cached", "number", (r) => count(r.usage.cached_tokens)],
-  ["TTFT", "number", (r) => duration(r.ttft_ms)],
-  ["Status", "number", (r) => el("span", r.status >= 400 ? "bad" : "", r.status ?? "client left")],
+  ["Model", "wide", (r) => clipped(r.unknown_model ?? r.decision.model)],
+  ["Served by", "wide", (r) => el("span", "id", r.served?.endpoint ?? UNKNOWN)],
+  ["Reason", "wide", (r) => pill(REASON_TONES[r.decision.reason] ?? "warn", words(r.decision.reason))],
+  ["Prompt", "number wide", (r) => count(r.usage.prompt_tokens ?? r.decision.prompt_tokens)],
+  ["Predicted", "number wide", (r) => count(r.predicted_cached_tokens)],
+  ["Cached", "number wide", (r) => count(r.usage.cached_tokens)],
+  ["Waited", "number wide", (r) => (r.wait_reason ? duration(r.queue_ms) : UNKNOWN)],
+  ["TTFT", "number wide", (r) => duration(r.ttft_ms)],
+  ["Outcome", "outcome", outcome],
 ];
 
-function breakdown({ decision, terms }) {
-  const dearest = Math.max(1, ...decision.candidates.map((candidate) => candidate.cost));
-  const causes = Object.keys(terms[0])
-    .map((name, at) => [name, TERM_TONES[at % TERM_TONES.length]])
-    .filter(([name]) => terms.some((split) => split[name] > 0));
-  const columns = [
-    ["Candidate", "", (c) => [el("span", "id", target(c)), " ", c.picked ? pill("good", "picked") : null]],
-    ["Telemetry", "", (c) => `${c.freshness}, ${duration(c.telemetry_age_ms)}`],
-    ["Cached", "number", (c) => count(c.cached_tokens)],
-    ["Requests", "number", (c) => count(c.inputs.requests)],
-    ["KV use", "number", (c) => percent(c.inputs.kv_usage)],
-    ...causes.map(([name, tone]) => [el("span", `key ${tone}`, words(name)), "number", (c) => count(c.split[name])]),
-    ["Cost", "number", (c) => el("b", "", count(c.cost))],
-    ["", "", (c) => el("span", "stack", causes.map(([name, tone]) => bar(tone, c.split[name] / dearest)))],
-  ];
-  const candidates = decision.candidates.map((c, at) => ({ ...c, split: terms[at], picked: at === 0 }));
-  return table(columns, candidates.map((candidate) => row(columns, candidate)));
+/** The `open` record is listed even when it is no longer among `records`. */
+export function decisions(records, open) {
+  const isOpen = (record) => open != null && keyOf(record) === keyOf(open);
+  const listed = open && !records.some(isOpen) ? [open, ...records] : records;
+  const rows = listed.flatMap((record) => [
+    keyed(keyOf(record), row(COLUMNS, { ...record, isOpen: isOpen(record) }, "decision")),
+    isOpen(record) && keyed(`detail ${keyOf(record)}`, wideRow(COLUMNS, "detail", detail(record))),
+  ]);
+  return listed.length > 0 && scrolling("Recent requests", table(COLUMNS, rows));
 }
 
-function detail(record) {
-  const { decision } = record;
-  const excluded = decision.excluded.map(({ why, count: total, endpoints }) => {
-    const more = total > endpoints.length ? ` and ${total - endpoints.length} more` : "";
-    return el("p", "muted", `Excluded (${words(why)}): ${endpoints.join(", ")}${more}`);
-  });
-  const facts = [
-    `Request ${record.request_id}`,
-    record.session_id && `session ${record.session_id}`,
-    `gateway ${record.gateway}`,
-    `took ${duration(record.duration_ms)}`,
-    decision.candidates.length > 0 && `the cheapest ${decision.candidates.length} of ${decision.candidate_count} candidates, costed in tokens of prefill`,
-  ];
-  const costs = decision.candidates.length > 0 ? breakdown(record) : null;
-  const footer = el("p", "muted", facts.filter(Boolean).join(" · "));
-  return wideRow(COLUMNS, "detail", el("p", "", record.summary), costs, excluded, footer);
+/** Where else a request may be. */
+export function notFound(what, id, { in_flight: inFlight, pools, records }) {
+  const running = pools.reduce((sum, pool) => sum + pool.waiting, inFlight);
+  const since = records.kept > 0 ? ` since ${moment(records.oldest_unix_ms)}` : "";
+  const command = records.log && `warmroute explain --decisions ${quoted(records.log)} ${quoted(id)}`;
+  return el(
+    "div",
+    "empty",
+    el("p", "", `Nothing matches ${what} in the ${plural(records.kept, "request")} kept${since}.`),
+    running > 0 && el("p", "", `It may be still running: ${plural(running, "request")} will be listed on ending.`),
+    el("p", "", command ? "An older one is only in the decision log:" : "Older ones are kept only with --decisions FILE."),
+    command && el("pre", "", command),
+  );
 }
 
-function openable(record, onToggle) {
-  const line = row(COLUMNS, record, "decision");
-  line.tabIndex = 0;
-  line.setAttribute("aria-expanded", false);
-  const toggle = () => {
-    const open = line.getAttribute("aria-expanded") !== "true";
-    line.setAttribute("aria-expanded", open);
-    if (open) line.after(detail(record));
-    else line.nextSibling.remove();
-    onToggle();
-  };
-  // Rows are replaced every second, and a click that spans a replacement would be lost.
-  line.addEventListener("mousedown", (event) => event.button === 0 && toggle());
-  line.addEventListener("keydown", (event) => event.key === "Enter" && toggle());
-  return line;
-}
-
-export function decisions(records, searching, onToggle) {
-  if (records.length > 0) return table(COLUMNS, records.map((record) => openable(record, onToggle)));
-  return el("p", "empty", searching ? "No recent decision matches." : "A request appears here when it ends.");
+export function firstRequest({ gateway_url: url, gateways, pools }) {
+  const intro = "A request appears here when it ends.";
+  if (gateways.length === 0 || pools.length === 0) return el("p", "empty", intro);
+  const body = JSON.stringify({ model: pools[0].model, messages: [{ role: "user", content: "Hello" }] });
+  const base = url ? reachable(url) : "$GATEWAY";
+  const where = url ? `The gateway is at ${base}.` : "$GATEWAY is the listen URL that warmroute up printed.";
+  const command = `curl "${base}/v1/chat/completions" -H 'content-type: application/json' \\\n  -d ${quoted(body)}`;
+  return el("div", "empty", el("p", "", `${intro} ${where} Try:`), el("pre", "", command));
 }

@@ -5,18 +5,27 @@ export const UNKNOWN = "–";
 export function el(tag, className, ...children) {
   const element = document.createElement(tag);
   if (className) element.className = className;
-  element.append(...children.flat().filter((child) => child != null));
+  element.append(...children.flat(2).filter((child) => child || child === 0));
   return element;
 }
+
+export function having(attributes, element) {
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  return element;
+}
+
+/** Names what an element stands for, so that it is the same element after an update. */
+export const keyed = (key, element) => having({ "data-key": key }, element);
 
 export const pill = (tone, text) => el("span", `pill ${tone}`, text);
 
 /** Text of any length, in a cell of bounded width. */
-export function clipped(text, className = "") {
-  const element = el("span", `clip ${className}`, text || UNKNOWN);
-  element.title = text ?? "";
-  return element;
-}
+export const clipped = (text, className = "") =>
+  having({ title: text ?? "" }, el("span", `clip ${className}`, text || UNKNOWN));
+
+/** Something wider than the screen, which the arrow keys can scroll too. */
+export const scrolling = (label, content) =>
+  having({ tabindex: 0, role: "region", "aria-label": label }, el("div", "scroll", content));
 
 export function bar(tone, share) {
   const element = el("span", tone);
@@ -26,24 +35,28 @@ export function bar(tone, share) {
 
 /** A column is `[title, className, item => content]`. */
 export function row(columns, item, className = "") {
-  return el("tr", className, columns.map(([, kind, content]) => el("td", kind, content(item))));
+  const cells = columns.map(([, kind, content]) => el("td", kind, content(item)));
+  return el("tr", className, cells);
 }
 
-export function wideRow(columns, className, ...children) {
-  const cell = el("td", "", ...children);
-  cell.colSpan = columns.length;
-  return el("tr", className, cell);
-}
+export const wideRow = (columns, className, ...children) =>
+  el("tr", className, having({ colspan: columns.length }, el("td", "", el("div", "across", ...children))));
 
 export function table(columns, rows) {
-  const titles = el("tr", "", columns.map(([title, kind]) => el("th", kind, title)));
-  return el("table", "", el("thead", "", titles), el("tbody", "", rows));
+  const titles = columns.map(([title, kind]) => el("th", kind, title));
+  return el("table", "", el("thead", "", el("tr", "", titles)), el("tbody", "", rows));
 }
 
 export const count = (n) => (n == null ? UNKNOWN : Math.round(n).toLocaleString("en"));
+export const compact = (n) => (n == null ? UNKNOWN : n.toLocaleString("en", { notation: "compact" }));
+export const rate = (n) => (n == null || n >= 100 ? count(n) : `${+n.toFixed(1)}`);
 export const percent = (share) => (share == null ? UNKNOWN : `${Math.round(100 * share)}%`);
+export const plural = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
 export const words = (name) => name.replaceAll("_", " ");
 export const target = ({ endpoint, rank }) => (rank == null ? endpoint : `${endpoint} rank ${rank}`);
+
+export const clock = (unixMs) => new Date(unixMs).toLocaleTimeString("en-GB", { timeZoneName: "short" });
+export const moment = (unixMs) => `${new Date(unixMs).toLocaleDateString("en-CA")} ${clock(unixMs)}`;
 
 export function duration(ms) {
   if (ms == null) return UNKNOWN;
@@ -51,3 +64,9 @@ export function duration(ms) {
   if (ms < 120e3) return `${+(ms / 1e3).toFixed(1)} s`;
   return ms < 7200e3 ? `${Math.round(ms / 60e3)} min` : `${Math.round(ms / 3600e3)} h`;
 }
+
+/** One word of a shell command, whatever it holds. */
+export const quoted = (text) => (/^[\w./:@-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);
+
+/** An address that was bound on every interface is reached by the name that this page was. */
+export const reachable = (address) => address.replace(/(?<=^|\/)(0\.0\.0\.0|\[::\])(?=:\d+$)/, location.hostname);

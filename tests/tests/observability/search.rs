@@ -1,0 +1,61 @@
+//! Finding a request again, by an id or by the words that the page shows.
+
+use serde_json::{Value, json};
+use warmroute_tests::harness::*;
+
+use crate::{assert_contains, explain_text};
+
+async fn found(gateway: &Gateway, words: &str) -> Value {
+    let request = gateway.client().get(format!("{}/api/decisions", gateway.admin().url()));
+    let reply = request.query(&[("contains", words)]).send().await.unwrap();
+    let records: Vec<Value> = reply.json().await.unwrap();
+    let mut ids = Vec::from_iter(records.iter().map(|r| r["request_id"].as_str().unwrap()));
+    ids.sort_unstable();
+    json!(ids)
+}
+
+#[tokio::test]
+async fn a_search_finds_what_the_page_shows_in_any_letter_case() {
+    let replicas = replicas::<2>();
+    let gateway = Gateway::up(config(&replicas)).await;
+    let ask = |id: &str| chat(&text(1, 4_000)).header("x-request-id", id);
+    let cold = gateway.ok(ask("Cold-a4045")).await;
+    gateway.ok(ask("warm")).await;
+    gateway.send(ask("stray").with("model", "GPT-typo")).await;
+    let all = json!(["Cold-a4045", "stray", "warm"]);
+    until_eq("the records", all, async || found(&gateway, "").await).await;
+
+    let backend_ref = format!("REPLICA-{}", cold.served_by().unwrap().port());
+    for (words, ids) in [
+        ("prefix affinity", json!(["warm"])),
+        ("prefix_affinity", json!(["warm"])),
+        ("cOLD", json!(["Cold-a4045"])),
+        (&backend_ref, json!(["Cold-a4045", "warm"])),
+        ("404", json!(["stray"])),
+        ("rejected", json!(["stray"])),
+        ("gpt-typo", json!(["stray"])),
+        ("200 least load", json!(["Cold-a4045"])),
+        ("200 gpt-typo", json!([])),
+    ] {
+        assert_eq!(found(&gateway, words).await, ids, "{words}");
+    }
+    assert_contains(
+        &explain_text(gateway.admin(), "stray"),
+        &["The request for GPT-typo", "no pool has the model"],
+    );
+}
+
+#[tokio::test]
+async fn a_request_is_found_by_its_replys_id_and_by_an_id_longer_than_is_kept() {
+    let replicas = replicas::<1>();
+    let gateway = Gateway::up(config(&replicas)).await;
+    let reply = gateway.ok(chat("hi").streamed().header("x-request-id", "short")).await;
+    let reply_id = reply.events()[0]["id"].as_str().unwrap().to_owned();
+    assert_contains(&explain_text(gateway.admin(), &reply_id), &[" short", &reply_id]);
+    assert_eq!(found(&gateway, &reply_id).await, json!(["short"]));
+
+    let long = "Trace-0123".repeat(40);
+    gateway.ok(chat("hi").header("x-request-id", &long)).await;
+    assert_contains(&explain_text(gateway.admin(), &long), &[&long[..256]]);
+    assert_eq!(found(&gateway, &long).await, json!([long[..256]]));
+}
