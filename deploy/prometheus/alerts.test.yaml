@@ -13,6 +13,14 @@ tests:
       - { series: 'warmroute_replica_cordoned{instance="leader",replica="a"}', values: 1x20 }
       - { series: 'warmroute_decisions_total{model="m",reason="least_load"}', values: 0+100x20 }
       - { series: 'warmroute_decisions_total{model="m",reason="stale_telemetry"}', values: 0+1x20 }
+      - { series: 'warmroute_requests_total{model="m",outcome="served"}', values: 0+100x20 }
+      - { series: 'warmroute_requests_total{model="m",outcome="rejected"}', values: 0+50x20 }
+      - { series: 'warmroute_requests_total{model="m",outcome="failed"}', values: 0+1x20 }
+      - { series: 'warmroute_requests_total{model="m",outcome="busy"}', values: 0+1x20 }
+      - { series: 'warmroute_pool_longest_wait_seconds{model="m"}', values: 5x20 }
+      - { series: 'warmroute_replica_fault{instance="leader",replica="a",outcome="failed"}', values: 1x20 }
+      - { series: 'warmroute_replica_fault{instance="leader",replica="b",outcome="busy"}', values: 1x20 }
+      - { series: 'warmroute_replica_fault{instance="leader",replica="b",outcome="stalled"}', values: 0x20 }
     promql_expr_test:
       - { expr: ALERTS, eval_time: 20m, exp_samples: [] }
 
@@ -26,10 +34,17 @@ tests:
       - { series: 'warmroute_replica_cordoned{instance="leader",replica="a"}', values: 0x20 }
       - { series: 'warmroute_decisions_total{model="m",reason="least_load"}', values: 0+100x20 }
       - { series: 'warmroute_decisions_total{model="m",reason="stale_telemetry"}', values: 0+20x20 }
+      - { series: 'warmroute_requests_total{model="m",outcome="served"}', values: 0+100x20 }
+      - { series: 'warmroute_requests_total{model="m",outcome="failed"}', values: 0+20x20 }
+      - { series: 'warmroute_requests_total{model="m",outcome="busy"}', values: 0+20x20 }
+      - { series: 'warmroute_pool_longest_wait_seconds{model="m"}', values: 45x20 }
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 20m
         exp_samples:
+          - { labels: '{alertname="WarmrouteRequestsFailing"}', value: 1 }
+          - { labels: '{alertname="WarmrouteRequestsTurnedAway"}', value: 1 }
+          - { labels: '{alertname="WarmrouteRequestsWaiting"}', value: 1 }
           - { labels: '{alertname="WarmrouteFailingOpen"}', value: 1 }
           - { labels: '{alertname="WarmrouteReplicaStale"}', value: 1 }
           - { labels: '{alertname="WarmrouteNoGateway"}', value: 1 }
@@ -38,3 +53,32 @@ tests:
         eval_time: 30m
         exp_samples:
           - { labels: '{alertname="WarmrouteNoAgent"}', value: 1 }
+
+  - name: a replica's fault names it and the fix, until it has served again
+    interval: 1m
+    input_series:
+      - { series: 'warmroute_ready{instance="leader"}', values: 1x20 }
+      - { series: 'warmroute_replica_fault{replica="a",outcome="failed"}', values: 1x5 0x10 }
+      - { series: 'warmroute_replica_fault{replica="b",outcome="refused"}', values: 1x5 0x10 }
+      - { series: 'warmroute_replica_fault{replica="c",rank="1",outcome="stalled"}', values: 1x5 0x10 }
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: WarmrouteReplicaFailing
+        exp_alerts:
+          - exp_labels: { severity: warning, replica: a }
+            exp_annotations:
+              summary: "a is failing: read the engine's log, and restart it if the error persists."
+      - eval_time: 5m
+        alertname: WarmrouteReplicaRefusing
+        exp_alerts:
+          - exp_labels: { severity: warning, replica: b }
+            exp_annotations:
+              summary: "b is refusing: for 401 or 403 give its ref a key; for 404 check the model's name or adapter."
+      - eval_time: 5m
+        alertname: WarmrouteReplicaStalled
+        exp_alerts:
+          - exp_labels: { severity: warning, replica: c }
+            exp_annotations:
+              summary: "c is stalled: restart the engine."
+    promql_expr_test:
+      - { expr: ALERTS, eval_time: 7m, exp_samples: [] }

@@ -2,6 +2,34 @@
 groups:
   - name: warmroute
     rules:
+      - alert: WarmrouteRequestsFailing
+        expr: |
+          sum by (job, model) (rate(warmroute_requests_total{outcome=~"failed|stalled|refused"}[5m]))
+            / sum by (job, model) (rate(warmroute_requests_total[5m])) > 0.05
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: Over 5% of requests for {{ $labels.model }} fail; `warmroute status` names the replicas.
+
+      - alert: WarmrouteRequestsTurnedAway
+        expr: |
+          sum by (job, model) (rate(warmroute_requests_total{outcome="busy"}[5m]))
+            / sum by (job, model) (rate(warmroute_requests_total[5m])) > 0.05
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Over 5% of requests for {{ $labels.model }} find no room; add replicas, or raise the limits.
+
+      - alert: WarmrouteRequestsWaiting
+        expr: max by (job, model) (warmroute_pool_longest_wait_seconds) > 30
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: Requests for {{ $labels.model }} keep waiting over 30 s at the gateway; add replicas.
+
       - alert: WarmrouteFailingOpen
         expr: |
           sum by (job, model) (rate(warmroute_decisions_total{reason=~"stale_telemetry|missing_telemetry|all_unhealthy|no_backend_candidates"}[5m]))
@@ -11,6 +39,39 @@ groups:
           severity: warning
         annotations:
           summary: Over 5% of requests for {{ $labels.model }} are left to Envoy's balancer.
+
+      - alert: WarmrouteReplicaFailing
+        expr: |
+          max by (job, instance, replica) (
+            warmroute_replica_fault{outcome="failed"} == 1 unless ignoring (outcome) warmroute_replica_cordoned == 1
+          )
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.replica }} is failing: read the engine's log, and restart it if the error persists."
+
+      - alert: WarmrouteReplicaRefusing
+        expr: |
+          max by (job, instance, replica) (
+            warmroute_replica_fault{outcome="refused"} == 1 unless ignoring (outcome) warmroute_replica_cordoned == 1
+          )
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.replica }} is refusing: for 401 or 403 give its ref a key; for 404 check the model's name or adapter."
+
+      - alert: WarmrouteReplicaStalled
+        expr: |
+          max by (job, instance, replica) (
+            warmroute_replica_fault{outcome="stalled"} == 1 unless ignoring (outcome) warmroute_replica_cordoned == 1
+          )
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.replica }} is stalled: restart the engine."
 
       - alert: WarmrouteReplicaStale
         expr: |
