@@ -19,6 +19,7 @@ lint-rust: wasm-target $(TOOLS)/conda/lint/installed
 
 lint-scripts: $(TOOLS)/python/lint/installed $(TOOLS)/conda/lint/installed
 	$(LINT_CONDA)/shellcheck .ci/run $$(git ls-files '*.sh')
+	$(LINT_CONDA)/biome lint --error-on-warnings $$(git ls-files '*.js')
 	$(LINT_PYTHON)/ruff check .
 	$(LINT_PYTHON)/ruff format --check .
 	for file in $$(git ls-files '*.py' ':!:*tests/*'); do $(LINT_PYTHON)/mypy "$$file"; done
