@@ -25,7 +25,7 @@ pub use handle::{Received, Replica, body_hash, spawn};
 pub use port::Port;
 pub use prompt::tokenize;
 pub use reply::generated_text;
-pub use spec::{EventEncoding, Kind, Spec, Tls};
+pub use spec::{EventEncoding, Kind, Quirk, Spec, Tls};
 
 /// On every inference reply: the address of the replica that made it.
 pub const SERVED_BY: &str = "x-simulated-replica";

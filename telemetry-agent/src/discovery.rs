@@ -3,5 +3,6 @@
 pub(crate) mod dns;
 pub(crate) mod fleet;
 pub(crate) mod membership;
+mod names;
 mod source;
 pub(crate) mod unlisted;

@@ -2,6 +2,7 @@
 
 mod cache;
 pub(crate) mod kv_events;
+mod pace;
 pub(crate) mod profile;
 pub(crate) mod scrape;
 
@@ -113,6 +114,8 @@ impl ScrapeHistory {
         if report.restarted {
             self.begin_epoch(None);
             self.start = Start::Awaited;
+        } else if report.asleep && self.last_good.as_ref().is_none_or(|good| !good.report.asleep) {
+            self.begin_epoch(None);
         }
         let profile = self.profile.after(&report);
         if profile != *self.profile {
@@ -178,7 +181,9 @@ impl WatchedReplica {
     }
 
     fn cache_size(&self, history: &ScrapeHistory, rank: Option<u32>) -> CacheSize {
-        CacheSize::of(history.last_good.as_ref().map(|good| &*good.report), rank, None)
+        let targets = history.profile.targets().count() as u64;
+        let configured = self.backend.cache_tokens.map(|tokens| tokens.div_ceil(targets));
+        CacheSize::of(history.last_good.as_ref().map(|good| &*good.report), rank, configured)
     }
 
     /// `None` before its first scrape, and while its TLS files cannot be read.

@@ -45,6 +45,7 @@ struct Inspection {
     context_length: Option<u32>,
     #[serde(flatten)]
     observation: Observation,
+    host_cache_tokens: Option<u64>,
     max_active_requests: Option<u32>,
     prefill_queue_depth: Option<u32>,
     decode_queue_depth: Option<u32>,
@@ -59,6 +60,7 @@ struct Inspection {
 
 impl From<Report> for Inspection {
     fn from(report: Report) -> Self {
+        let host_cache_tokens = report.detail(None).host_cache_tokens;
         let identity = report.identity;
         let mut hints = report.hints;
         if report.observation.gpu_utilization.is_none() {
@@ -72,6 +74,7 @@ impl From<Report> for Inspection {
             served_models: Some(identity.served_models).filter(|names| !names.is_empty()),
             context_length: identity.context_length,
             observation: report.observation,
+            host_cache_tokens,
             max_active_requests: report.max_active_requests,
             prefill_queue_depth: report.prefill_queue_depth,
             decode_queue_depth: report.decode_queue_depth,

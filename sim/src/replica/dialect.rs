@@ -18,7 +18,7 @@ use super::events::Publisher;
 use super::prompt::tokenize;
 use super::scheduler::Cadence;
 use super::server::{Process, error};
-use super::spec::Kind;
+use super::spec::{Kind, Spec};
 
 /// A request that is not for inference.
 pub(super) struct Call<'a> {
@@ -45,6 +45,8 @@ pub(super) struct Dialect {
     pub(super) early_headers: fn(Api) -> bool,
     /// Whether a request for another model is refused.
     pub(super) checks_model: bool,
+    /// Whether an adapter is chosen by `base:adapter` or `lora_path`, and not by its own name.
+    pub(super) qualifies_adapters: bool,
     /// Whether the rank header is obeyed.
     pub(super) takes_rank: bool,
     /// Whether `cache_salt` keeps prompts apart.
@@ -53,8 +55,8 @@ pub(super) struct Dialect {
 }
 
 impl Dialect {
-    pub(super) fn serves(&self, api: Api) -> bool {
-        self.apis.contains(&api)
+    pub(super) fn serves(&self, spec: &Spec, api: Api) -> bool {
+        spec.apis.as_deref().unwrap_or(self.apis).contains(&api)
     }
 }
 

@@ -113,6 +113,8 @@ pub struct Faults {
     pub rotated_token: Option<String>,
     /// Fail the health check, where the engine's can fail.
     pub unhealthy: bool,
+    /// Give up the cache and say so, where the engine can sleep.
+    pub asleep: bool,
     /// Number this many of the next KV event batches but do not publish them, leaving a gap.
     pub lost_event_batches: u32,
 }

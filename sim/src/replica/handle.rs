@@ -183,7 +183,10 @@ impl Replica {
     /// Changes the faults in force.
     pub fn inject(&self, change: impl FnOnce(&mut Faults)) {
         self.host.faults.send_modify(change);
-        let Faults { telemetry, worker, .. } = self.host.faults.borrow().clone();
+        let Faults { telemetry, worker, asleep, .. } = self.host.faults.borrow().clone();
+        if asleep {
+            self.clear_cache();
+        }
         if let (Worker::Dead, Some(process)) = (worker, self.process()) {
             process.ranks.iter().for_each(|rank| rank.drop_requests());
         }

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use axum::body::Body;
 use axum::response::Response;
 use bytes::Bytes;
+use http::HeaderValue;
 use http::request::Parts;
-use http::{HeaderValue, Method};
 use serde_json::Value;
 use tokio::sync::watch;
 use tokio_stream::StreamExt;
@@ -25,7 +25,7 @@ use super::handle::{Received, body_hash};
 use super::prompt::{TOKEN_BYTES, render};
 use super::reply::{Reply, generated_text};
 use super::server::{Process, no_reply};
-use super::spec::Kind;
+use super::spec::{Kind, Quirk};
 use super::{BODY_HASH, HOLD, SERVED_BY, lock, unix_seconds};
 use crate::engine::{Job, chain_blocks};
 
@@ -44,7 +44,6 @@ pub(super) struct Target {
 
 pub(super) fn target(head: &Parts) -> Option<Target> {
     let api = match head.uri.path() {
-        _ if head.method != Method::POST => return None,
         "/v1/chat/completions" => Api::Chat,
         "/v1/completions" => Api::Completions,
         "/v1/responses" => Api::Responses,
@@ -161,7 +160,14 @@ fn accept(
     if spec.adapters_on_demand.iter().any(|adapter| adapter == model) {
         lock(&process.memory).loaded_on_demand.insert(model.to_owned());
     }
-    let adapter = process.adapters().into_iter().find(|adapter| adapter == model);
+    let wanted = match dialect.qualifies_adapters {
+        true => model.split_once(':').map(|(_, name)| name).or(request["lora_path"].as_str()),
+        false => Some(model),
+    };
+    let adapter = process.adapters().into_iter().find(|adapter| Some(&**adapter) == wanted);
+    if dialect.qualifies_adapters && wanted.is_some() && adapter.is_none() && model != spec.model {
+        return Err(Error::new(400, "the LoRA adapter has never been loaded").into());
+    }
     let checks_model =
         dialect.checks_model || (spec.kind, to.api) == (Kind::Sglang, Api::Responses);
     if checks_model && model != spec.model && adapter.is_none() {
@@ -246,7 +252,9 @@ fn output_limit(request: &Value) -> u64 {
 fn choose_rank(process: &Process, head: &Parts) -> Result<usize, Error> {
     let ranks = process.ranks.len();
     if let Some(named) = head.headers.get(RANK).filter(|_| process.host.dialect.takes_rank) {
-        let rank = named.to_str().ok().and_then(|rank| rank.parse().ok());
+        let spec = process.spec();
+        let first = if spec.has(Quirk::RustFrontEnd) { spec.first_rank as usize } else { 0 };
+        let rank = named.to_str().ok().and_then(|n| n.parse::<usize>().ok()?.checked_sub(first));
         return rank.filter(|rank| *rank < ranks).ok_or_else(|| Error::new(400, "no such rank"));
     }
     let first = lock(&process.memory).requests as usize;

@@ -16,6 +16,7 @@ use super::events::{Journal, Source};
 use super::faults::{Faults, Worker};
 use super::handle::Host;
 use super::lock;
+use super::spec::Quirk;
 use super::stats::{Latencies, Stats};
 use crate::engine::{Costs, Engine, Job, Token};
 
@@ -72,6 +73,7 @@ pub(super) struct Rank {
     work: Notify,
     cadence: Cadence,
     write_interval: Duration,
+    clears_late: bool,
 }
 
 impl Rank {
@@ -100,6 +102,7 @@ impl Rank {
             work: Notify::new(),
             cadence,
             write_interval,
+            clears_late: spec.has(Quirk::LateClearing),
         });
         tokio::spawn(rank.clone().run(host.faults.subscribe()));
         if let Cadence::Period(period) = cadence {
@@ -142,7 +145,9 @@ impl Rank {
     pub(super) fn clear_cache(&self) {
         let mut state = lock(&self.state);
         state.engine.clear_cache();
-        state.flush_events();
+        if !self.clears_late {
+            state.flush_events();
+        }
     }
 
     /// Makes every ticket's wait fail.
@@ -170,6 +175,10 @@ impl Rank {
             if faults.borrow().worker == Worker::Frozen {
                 let _ = faults.wait_for(|faults| faults.worker != Worker::Frozen).await;
                 clock = Instant::now();
+            }
+            // A frozen worker that dies must not finish its step first.
+            if faults.borrow().worker == Worker::Dead {
+                self.drop_requests();
             }
             lock(&self.state).end_step(clock, self.cadence, self.write_interval);
         }

@@ -9,7 +9,7 @@ use axum::Json;
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
 use http::header::AUTHORIZATION;
-use http::{Request, StatusCode};
+use http::{Method, Request, StatusCode};
 use hyper::body::Incoming;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
@@ -28,7 +28,7 @@ use super::faults::{Telemetry, Worker};
 use super::handle::Host;
 use super::inference::{self, Memory};
 use super::scheduler::Rank;
-use super::spec::{Spec, Tls};
+use super::spec::{Quirk, Spec, Tls};
 use super::stats::Stats;
 use super::{lock, unix_seconds};
 
@@ -210,7 +210,18 @@ async fn answer(process: Arc<Process>, side: Side, request: Request<Incoming>) -
     let (head, body) = request.into_parts();
     let path = head.uri.path();
     let host = &process.host;
-    lock(&host.log).hit(path);
+    let target = inference::target(&head).filter(|to| host.dialect.serves(&host.spec, to.api));
+    // Asking whether a route exists is no use of it.
+    if head.method != Method::GET || inference::target(&head).is_none() {
+        lock(&host.log).hit(path);
+    }
+    if host.spec.has(Quirk::Sidecar) {
+        if path == "/health" {
+            return StatusCode::OK.into_response();
+        } else if host.faults.borrow().worker == Worker::Dead {
+            return error(StatusCode::SERVICE_UNAVAILABLE, "the decoder is not ready");
+        }
+    }
     let token = host.faults.borrow().rotated_token.clone().or_else(|| host.spec.token.clone());
     if let Some(token) = token.filter(|_| (host.dialect.guards)(path)) {
         let expected = format!("Bearer {token}");
@@ -223,7 +234,10 @@ async fn answer(process: Arc<Process>, side: Side, request: Request<Incoming>) -
     };
     let routes = match side {
         Side::Metrics(routes) => routes,
-        Side::Main => match inference::target(&head).filter(|to| host.dialect.serves(to.api)) {
+        Side::Main => match target {
+            Some(_) if head.method != Method::POST => {
+                return StatusCode::METHOD_NOT_ALLOWED.into_response();
+            }
             Some(target) => return inference::answer(process, target, head, body).await,
             None => host.dialect.routes,
         },

@@ -4,6 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use warmroute_core::fleet::Role;
+use warmroute_core::request::Api;
 
 use crate::engine::Costs;
 
@@ -46,6 +47,22 @@ pub enum EventEncoding {
     Map,
 }
 
+/// A way in which some deployments of an engine differ from the rest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Quirk {
+    /// vLLM's Rust front end, whose rank header takes a rank's global number.
+    RustFrontEnd,
+    /// A cleared cache is reported only with the next step's events, as vLLM does.
+    LateClearing,
+    /// An llm-d sidecar answers `/health` itself, and all else with 503 once the worker is dead.
+    Sidecar,
+    /// On [`Kind::TritonLlmapi`], a Python model that leaves its queue to Triton.
+    PythonBackend,
+    /// llama.cpp in router mode, which wants a model's name even for its metrics.
+    RouterMode,
+}
+
 /// A server certificate.
 #[derive(Clone, Debug)]
 pub struct Tls {
@@ -74,6 +91,12 @@ pub struct Spec {
     pub speedup: f64,
     /// Data-parallel ranks, each with its own queue and cache.
     pub ranks: u32,
+    /// vLLM's global number for its first rank, which labels its metrics.
+    pub first_rank: u32,
+    /// The APIs that it serves, where its model or release differs from its kind's usual ones.
+    pub apis: Option<Vec<Api>>,
+    /// How it differs from its kind's usual deployment.
+    pub quirks: Vec<Quirk>,
     /// The role that it reports, where the engine reports one.
     pub role: Role,
     /// The longest request that it takes, in tokens.
@@ -104,6 +127,9 @@ impl Default for Spec {
             costs: Costs { caches_replies: true, ..Costs::default() },
             speedup: 1.0,
             ranks: 1,
+            first_rank: 0,
+            apis: None,
+            quirks: Vec::new(),
             role: Role::Aggregated,
             context_length: 262_144,
             write_interval: Duration::ZERO,
@@ -120,6 +146,10 @@ impl Spec {
     /// A replica that answers almost at once, for tests that are not about time.
     pub fn quick(kind: Kind) -> Self {
         Self { kind, speedup: 1_000.0, ..Self::default() }
+    }
+
+    pub(super) fn has(&self, quirk: Quirk) -> bool {
+        self.quirks.contains(&quirk)
     }
 
     /// The KV blocks of one rank.

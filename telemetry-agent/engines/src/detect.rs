@@ -1,7 +1,9 @@
 //! Finds out which engine a server runs, asking the harmless questions first.
 
+use futures::future::try_join_all;
 use serde_json::Value;
 use warmroute_config::EngineKind;
+use warmroute_core::request::Api;
 
 use crate::error::ScrapeError;
 use crate::http::{Http, Reply};
@@ -77,9 +79,8 @@ fn owner(name: &str) -> Option<EngineKind> {
     })
 }
 
-/// The engine whose series these are. A host outranks what it hosts: Triton can run vLLM, and
-/// vLLM and SGLang can run ATOM.
-pub(crate) fn engine_of(metrics: &Metrics) -> Option<EngineKind> {
+/// A host outranks what it hosts: Triton can run vLLM, and vLLM and SGLang can run ATOM.
+fn engine_among(names: &[&str]) -> Option<EngineKind> {
     const PREFIXES: [(&[&str], EngineKind); 6] = [
         (&["nv_trt_llm_", "nv_inference_"], EngineKind::Triton),
         (&["vllm:", "vllm_"], EngineKind::Vllm),
@@ -89,11 +90,20 @@ pub(crate) fn engine_of(metrics: &Metrics) -> Option<EngineKind> {
         (&["llamacpp:", "llamacpp_"], EngineKind::LlamaCpp),
     ];
     let seen = |prefixes: &[&str]| {
-        metrics.names().any(|name| prefixes.iter().any(|prefix| name.starts_with(prefix)))
+        names.iter().any(|name| prefixes.iter().any(|prefix| name.starts_with(prefix)))
     };
-    let found = PREFIXES.iter().find(|(prefixes, _)| seen(prefixes)).map(|&(_, engine)| engine);
+    PREFIXES.iter().find(|(prefixes, _)| seen(prefixes)).map(|&(_, engine)| engine)
+}
+
+/// The engine whose scrape this is, even if none of its series has a sample yet.
+pub(crate) fn declared_engine(metrics: &Metrics) -> Option<EngineKind> {
+    engine_of(metrics).or_else(|| engine_among(&Vec::from_iter(metrics.declared())))
+}
+
+/// The engine whose samples these are.
+pub(crate) fn engine_of(metrics: &Metrics) -> Option<EngineKind> {
     // Around release 1.1, trtllm-serve's series had no prefix.
-    found.or_else(|| {
+    engine_among(&Vec::from_iter(metrics.names())).or_else(|| {
         let mut ttft = metrics.samples("time_to_first_token_seconds_count");
         ttft.any(|sample| sample.label("engine_type").is_some()).then_some(EngineKind::TensorRtLlm)
     })
@@ -103,7 +113,33 @@ fn engine_in(reply: &Reply) -> Result<Option<EngineKind>, ScrapeError> {
     if reply.is_json_array() {
         return reply.json().map(|_| Some(EngineKind::TensorRtLlm));
     }
-    Ok(engine_of(&reply.prometheus()?))
+    Ok(declared_engine(&reply.prometheus()?))
+}
+
+/// The APIs that a server has routes for. A GET runs nothing, and gets 405 where a POST would be
+/// taken. `usual` stands wherever the answers prove nothing.
+pub(crate) async fn apis(http: &Http, usual: &[Api]) -> Result<Vec<Api>, ScrapeError> {
+    const ROUTES: [(Api, &str); 5] = [
+        (Api::Chat, "/v1/chat/completions"),
+        (Api::Completions, "/v1/completions"),
+        (Api::Responses, "/v1/responses"),
+        (Api::Messages, "/v1/messages"),
+        (Api::Embeddings, "/v1/embeddings"),
+    ];
+    let status = async |path| match http.get(path).await {
+        Err(error) if error.is_silence() => Err(error),
+        reply => Ok(reply.ok().map(|reply| reply.status.as_u16())),
+    };
+    let statuses = try_join_all(ROUTES.map(|(_, path)| status(path))).await?;
+    if !statuses.contains(&Some(405)) {
+        return Ok(usual.to_vec());
+    }
+    let served = ROUTES.iter().zip(statuses).filter(|((api, _), status)| match status {
+        Some(405) => true,
+        Some(404) => false,
+        _ => usual.contains(api),
+    });
+    Ok(served.map(|((api, _), _)| *api).collect())
 }
 
 pub(crate) async fn detect(http: &Http, models: &ModelList) -> Result<EngineKind, ScrapeError> {

@@ -8,6 +8,8 @@ use crate::http::Http;
 #[derive(Debug)]
 pub(crate) struct HealthCheck {
     paths: &'static [&'static str],
+    /// A sidecar says 200 to `/health` itself, so a later route must pass as well.
+    has_sidecar: bool,
 }
 
 /// What a health check showed.
@@ -21,8 +23,8 @@ pub(crate) enum Verdict {
 }
 
 impl HealthCheck {
-    pub(crate) fn new(paths: &'static [&'static str]) -> Self {
-        Self { paths }
+    pub(crate) fn new(paths: &'static [&'static str], has_sidecar: bool) -> Self {
+        Self { paths, has_sidecar }
     }
 
     pub(crate) async fn run(&mut self, http: &Http) -> Verdict {
@@ -36,7 +38,12 @@ impl HealthCheck {
             if reply.status == 400 && !triton::means_not_ready(http, path).await {
                 continue;
             }
-            self.paths = &self.paths[index..];
+            if self.has_sidecar && *path == "/health" && reply.status.is_success() {
+                continue;
+            }
+            if !self.has_sidecar {
+                self.paths = &self.paths[index..];
+            }
             // A refusal to tell still shows a live server.
             return match reply.status.as_u16() {
                 400 | 500.. => Verdict::NotReady(reply.status_error(Fault::NotReady)),

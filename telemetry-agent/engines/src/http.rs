@@ -186,8 +186,8 @@ impl Http {
                 }
                 body.extend_from_slice(&chunk);
             }
-            let date = response.headers().get(DATE).cloned();
-            Ok(Reply { what: what.clone(), status: response.status(), date, body })
+            let headers = std::mem::take(response.headers_mut());
+            Ok(Reply { what: what.clone(), status: response.status(), headers, body })
         };
         tokio::time::timeout(self.timeout, fetch).await.unwrap_or_else(|_| {
             let cause = format!("{what}: no whole reply within {:?}", self.timeout);
@@ -223,13 +223,18 @@ pub(crate) struct Reply {
     /// The request, for errors.
     what: String,
     pub(crate) status: StatusCode,
-    date: Option<HeaderValue>,
+    headers: HeaderMap,
     body: Vec<u8>,
 }
 
 impl Reply {
     pub(crate) fn saved(body: &[u8]) -> Self {
-        Self { what: "the scrape".into(), status: StatusCode::OK, date: None, body: body.to_vec() }
+        Self {
+            what: "the scrape".into(),
+            status: StatusCode::OK,
+            headers: HeaderMap::new(),
+            body: body.to_vec(),
+        }
     }
 
     /// Whether the server has no such route. llama.cpp says 501 for one that is switched off.
@@ -269,6 +274,10 @@ impl Reply {
         ScrapeError::new(Fault::Malformed, format!("{}: {why}", self.what))
     }
 
+    pub(crate) fn header(&self, name: &str) -> Option<&str> {
+        self.headers.get(name)?.to_str().ok()
+    }
+
     fn content(&self) -> &[u8] {
         self.body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.body).trim_ascii_start()
     }
@@ -305,8 +314,7 @@ impl Reply {
 
     /// The Unix time by the server's own clock, so that skew does not age its timestamps.
     pub(crate) fn server_time(&self) -> f64 {
-        let date =
-            self.date.as_ref().and_then(|d| httpdate::parse_http_date(d.to_str().ok()?).ok());
+        let date = self.header(DATE.as_str()).and_then(|date| httpdate::parse_http_date(date).ok());
         let time = date.unwrap_or_else(SystemTime::now);
         time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs_f64()
     }

@@ -76,7 +76,8 @@ enum Ranks {
 }
 
 impl KvIndex {
-    /// An empty index. `on_cleared` gets each rank that clears its cache or restarts.
+    /// An empty index. `on_cleared` gets each rank that restarts, or clears its cache and says so
+    /// before it has stored more.
     pub fn new(budget: Budget, on_cleared: impl Fn(u32) + Send + Sync + 'static) -> Self {
         Self {
             ranks: Mutex::default(),
@@ -142,11 +143,14 @@ impl KvIndex {
         let _ = restarts.wait_for(|last_seen| *last_seen > Some(connected)).await;
     }
 
-    /// Applies a batch, and tells whether it emptied the GPU.
+    /// Applies a batch, and tells whether it left the GPU empty. vLLM reports a clearing only with
+    /// its next step, and whoever forgot everything then would lose the prompts of that step.
     fn apply(&self, rank: u32, events: Vec<Event>) -> bool {
         let clears =
             |event| matches!(event, &Event::Cleared | &Event::TierCleared(Some(Tier::Gpu)));
-        let cleared = events.iter().any(clears);
+        let mut since_last_store =
+            events.iter().rev().take_while(|event| !matches!(event, Event::Stored(_)));
+        let cleared = since_last_store.any(clears);
         let mut events = events.into_iter();
         self.update(Ranks::One(rank), |rank| {
             events.by_ref().for_each(|event| rank.cache.apply(event));

@@ -26,6 +26,7 @@ pub enum ParseError {
 #[derive(Debug, Default)]
 pub struct Metrics<'a> {
     runs: Vec<Run<'a>>,
+    text: &'a str,
 }
 
 /// Adjacent lines with one name.
@@ -73,12 +74,17 @@ impl<'a> Metrics<'a> {
                 runs.push(Run { name, lines: &text[line_start..end] });
             }
         }
-        Ok(Self { runs })
+        Ok(Self { runs, text })
     }
 
     /// The names that have samples. One may come more than once.
     pub fn names(&self) -> impl Iterator<Item = &'a str> {
         self.runs.iter().map(|run| run.name)
+    }
+
+    /// The names that a `# TYPE` line declares, whether or not they have samples.
+    pub(crate) fn declared(&self) -> impl Iterator<Item = &'a str> {
+        self.text.lines().filter_map(|line| line.strip_prefix("# TYPE ")).map(leading_name)
     }
 
     /// The samples called `name`. A `:` in it also matches the `_` that routers put in its place

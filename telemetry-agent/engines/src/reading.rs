@@ -21,6 +21,8 @@ pub(crate) struct Rank {
     pub(crate) queue: Option<f64>,
     pub(crate) active: Option<f64>,
     pub(crate) kv_usage: Option<f64>,
+    /// The share in use of the pool of recurrent states, which `kv_usage` may leave out.
+    pub(crate) state_usage: Option<f64>,
     pub(crate) kv_capacity: Option<f64>,
     /// The size of the cache in host memory.
     pub(crate) host_capacity: Option<f64>,
@@ -46,12 +48,21 @@ pub(crate) struct Counters {
     pub(crate) started_at: Option<f64>,
 }
 
+/// What ends an engine's sleep.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Sleep {
+    UntilRequest,
+    UntilWoken,
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Reading {
     /// Whether the engine sent telemetry. If not, only a health check can show that it is alive.
     pub(crate) answered: bool,
     pub(crate) confidence: f64,
     pub(crate) ranks: BTreeMap<u32, Rank>,
+    /// What has been taken off the engine's rank numbers.
+    pub(crate) first_rank: u32,
     /// Set when `ranks` holds separate engines that a request cannot choose between.
     pub(crate) ranks_are_models: bool,
     pub(crate) counters: Counters,
@@ -72,7 +83,7 @@ pub(crate) struct Reading {
     pub(crate) role: Option<Role>,
     /// The model names in the telemetry.
     pub(crate) models: Vec<String>,
-    pub(crate) asleep: bool,
+    pub(crate) sleep: Option<Sleep>,
     pub(crate) hints: Vec<String>,
 }
 
@@ -108,7 +119,10 @@ impl Reading {
         let (old_hits, old_lookups) = baseline.cache.unwrap_or_default();
         let hit_rate = now.cache.map(|(hits, all)| (hits - old_hits) / (all - old_lookups));
         let mut observation = Observation {
-            health: if self.asleep { Health::Unhealthy } else { Health::Healthy },
+            health: match self.sleep {
+                Some(Sleep::UntilWoken) => Health::Unhealthy,
+                _ => Health::Healthy,
+            },
             queue_depth: total(|rank| rank.queue).and_then(count),
             active_requests: total(|rank| rank.active).and_then(count),
             kv_usage: mean(usages.iter().copied()),
@@ -135,6 +149,8 @@ impl Reading {
             identity,
             observation,
             restarted: false,
+            asleep: self.sleep.is_some(),
+            first_rank: self.first_rank,
             hints: self.hints,
             max_active_requests: self.max_active.and_then(count),
             hidden_queue: count(self.hidden_queue).unwrap_or(0),

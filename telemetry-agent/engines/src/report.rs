@@ -22,8 +22,10 @@ pub struct Identity {
     pub apis: Vec<Api>,
     /// The model names that it lists, without adapters; empty when that is not known.
     pub served_models: Vec<String>,
-    /// The LoRA adapters that it lists, loaded or not.
+    /// The LoRA adapters that it lists, loaded or not, by the model names that select them.
     pub listed_adapters: Vec<String>,
+    /// Whether it answers an adapter's own name with the base model, and wants `base:adapter`.
+    pub qualifies_adapters: bool,
     /// Whether it serves a request whatever model that names.
     pub any_model_name: bool,
     /// The longest prompt that it takes, in tokens.
@@ -52,6 +54,7 @@ impl Identity {
             apis,
             served_models: Vec::new(),
             listed_adapters: Vec::new(),
+            qualifies_adapters: engine == EngineKind::Sglang,
             any_model_name: engine == EngineKind::LlamaCpp,
             context_length: None,
             takes_rank_header: matches!(engine, EngineKind::Vllm | EngineKind::Sglang),
@@ -68,6 +71,10 @@ pub struct Report {
     pub observation: Observation,
     /// Whether it has started anew, with an empty cache, since the last report.
     pub restarted: bool,
+    /// Whether it has given up its cache, and perhaps its weights, until it is woken.
+    pub asleep: bool,
+    /// The engine's own number for the rank that is 0 here and in the rank header.
+    pub first_rank: u32,
     /// What would turn on a missing signal, and other things that its operator should know.
     pub hints: Vec<String>,
     /// The most requests that it runs at once.

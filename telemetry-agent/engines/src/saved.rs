@@ -7,7 +7,7 @@ use warmroute_core::observation::Health;
 
 use crate::adapters::{atom, llama_cpp, sglang, tensorrt_llm, triton, vllm};
 use crate::dcgm::{self, Gpu};
-use crate::detect::engine_of;
+use crate::detect::declared_engine;
 use crate::error::{Fault, ScrapeError};
 use crate::http::{MAX_SCRAPE_BYTES, Reply};
 use crate::reading::{Counters, Reading};
@@ -35,9 +35,9 @@ pub(crate) fn read_reply(reply: &Reply) -> Result<Saved, ScrapeError> {
         read_json(reply)?
     } else {
         let metrics = reply.prometheus()?;
-        let engine = engine_of(&metrics).unwrap_or(EngineKind::OpenAi);
+        let engine = declared_engine(&metrics).unwrap_or(EngineKind::OpenAi);
         let reading = match engine {
-            EngineKind::Vllm => vllm::parse(&metrics),
+            EngineKind::Vllm => vllm::Vllm::default().parse(&metrics),
             EngineKind::Sglang => sglang::parse(&metrics),
             EngineKind::Atom => atom::parse(&metrics, reply.server_time()),
             EngineKind::TensorRtLlm => tensorrt_llm::parse(&metrics),
@@ -50,6 +50,10 @@ pub(crate) fn read_reply(reply: &Reply) -> Result<Saved, ScrapeError> {
         };
         (Identity::of(engine), reading)
     };
+    if matches!(identity.engine, EngineKind::Vllm | EngineKind::Sglang) {
+        // They depend on the model, and telemetry does not show its kind.
+        identity.apis.clear();
+    }
     identity.served_models.clone_from(&reading.models);
     let mut report = reading.into_report(identity, &Counters::default());
     if report.observation.health == Health::Healthy {

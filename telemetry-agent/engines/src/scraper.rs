@@ -27,6 +27,7 @@ pub struct Scraper {
     /// An error while the TLS files cannot be read. Every scrape then tries them again.
     servers: Result<Servers, ScrapeError>,
     dcgm: Option<DcgmSource>,
+    has_sidecar: bool,
 }
 
 struct Servers {
@@ -47,7 +48,13 @@ impl Scraper {
             host,
             base_url,
             timeout,
+            has_sidecar: false,
         }
+    }
+
+    /// Says whether an llm-d sidecar may stand in front of the engine.
+    pub fn with_sidecar(self, has_sidecar: bool) -> Self {
+        Self { has_sidecar, ..self }
     }
 
     /// The client that carries the replica's token and trusts its CA. It sets no time limit.
@@ -73,6 +80,7 @@ impl Scraper {
                 connect(&self.backend, self.address, &self.host, &self.base_url, self.timeout);
         }
         let servers = self.servers.as_mut().map_err(|error| error.clone())?;
+        servers.front.has_sidecar = self.has_sidecar;
         let (front, workers, _) = tokio::join!(
             servers.front.scrape(),
             join_all(servers.workers.iter_mut().map(Server::scrape)),

@@ -13,7 +13,7 @@ use crate::error::{Fault, ScrapeError};
 use crate::health::{HealthCheck, Verdict};
 use crate::history::History;
 use crate::http::Http;
-use crate::reading::Reading;
+use crate::reading::{Reading, distinct};
 use crate::report::{Identity, Report};
 
 /// Metrics can outlive the engine behind them, so health is checked even while they answer.
@@ -27,6 +27,8 @@ pub(crate) struct Server {
     pub(crate) http: Http,
     configured: Option<EngineKind>,
     is_front_end: bool,
+    /// Whether a proxy in front of the engine answers `/health` itself.
+    pub(crate) has_sidecar: bool,
     known: Option<Known>,
     history: History,
     /// Set when it refused a connection or changed engine, until the next report.
@@ -52,7 +54,15 @@ struct Known {
 impl Server {
     pub(crate) fn new(http: Http, configured: Option<EngineKind>, is_front_end: bool) -> Self {
         let history = History::default();
-        Self { http, configured, is_front_end, known: None, history, was_gone: false }
+        Self {
+            http,
+            configured,
+            is_front_end,
+            has_sidecar: false,
+            known: None,
+            history,
+            was_gone: false,
+        }
     }
 
     pub(crate) async fn scrape(&mut self) -> Result<Report, ScrapeError> {
@@ -97,8 +107,12 @@ impl Server {
         if identity.engine == EngineKind::Triton && identity.served_models.is_empty() {
             identity.served_models.clone_from(&reading.models);
         }
-        if reading.adapters.is_none() && !known.models.adapters.is_empty() {
-            reading.adapters = Some(known.models.adapters.clone());
+        // Adapters that all fit in the slots never push each other out, so each is as good as held.
+        let listed = &identity.listed_adapters;
+        if !listed.is_empty()
+            && (reading.adapters.is_none() || listed.len() <= reading.adapter_slots)
+        {
+            reading.adapters = Some(distinct(reading.adapters.iter().flatten().chain(listed)));
         }
         if known.models.denied {
             reading.hint("/v1/models wants a key: give the ref the engine's API key");
@@ -162,7 +176,7 @@ impl Server {
             adapter,
             identity,
             identified,
-            health: HealthCheck::new(adapters::health_paths(engine, &models)),
+            health: HealthCheck::new(adapters::health_paths(engine, &models), self.has_sidecar),
             models,
             health_due: Instant::now(),
             reviewed_at: Instant::now(),
@@ -203,7 +217,10 @@ impl Server {
             let identify = known.adapter.identify(&http, &mut known.identity);
             known.identified = matches!(timeout_at(deadline, identify).await, Ok(Ok(())));
         }
-        known.health = HealthCheck::new(adapters::health_paths(known.identity.engine, &models));
+        known.health = HealthCheck::new(
+            adapters::health_paths(known.identity.engine, &models),
+            self.has_sidecar,
+        );
         Known { models, reviewed_at: Instant::now(), ..known }
     }
 }

@@ -66,7 +66,7 @@ fn vllm_ranks_add_their_counts_but_not_their_ratios_in_either_order() {
         assert_eq!(load(&seen), (Some(40), Some(3), Some(0.5)));
         assert_eq!((seen.kv_usage_max, seen.kv_capacity_tokens), (Some(0.75), Some(320)));
         let queues: Vec<_> = seen.ranks.iter().map(|rank| (rank.rank, rank.queue_depth)).collect();
-        assert_eq!(queues, [(4, Some(0)), (5, Some(40))]);
+        assert_eq!(queues, [(0, Some(0)), (1, Some(40))]);
         lines.reverse();
     }
 }
@@ -285,10 +285,31 @@ vllm:prompt_tokens_cached_by_source_total{source="p2p"} 70"#,
 }
 
 #[test]
-fn llama_cpps_default_slots_share_one_context() {
-    for (slots, tokens) in [(1, 4096), (2, 8192), (4, 4096)] {
-        let props = json!({"total_slots": slots, "default_generation_settings": {"n_ctx": 4096}});
-        let listed = json!(vec![json!({"n_ctx": 4096, "is_processing": false}); slots]);
-        assert_eq!([props, listed].map(|it| observe(it).kv_capacity_tokens), [Some(tokens); 2]);
-    }
+fn a_scrape_with_no_samples_still_names_its_engine() {
+    let seen = report(
+        "# HELP vllm:num_requests_running Running.\n# TYPE vllm:num_requests_running gauge\n",
+    );
+    assert_eq!(
+        (seen.identity.engine, load(&seen.observation)),
+        (EngineKind::Vllm, (None, None, None))
+    );
+    assert_eq!(seen.identity.apis, []);
+}
+
+#[test]
+fn vllm_adapter_times_that_were_added_up_tell_nothing() {
+    let seen = observe(
+        r#"vllm:lora_requests_info{running_lora_adapters="old"} 3.58e9
+vllm:lora_requests_info{running_lora_adapters="new"} 1.8e9"#,
+    );
+    assert_eq!(seen.adapters, None);
+}
+
+#[test]
+fn tritons_own_queue_counts_where_no_engine_reports_one() {
+    let seen = observe(
+        r#"nv_inference_pending_request_count{model="echo",version="1"} 9
+nv_inference_pending_request_count{model="postprocessing",version="1"} 70"#,
+    );
+    assert_eq!(load(&seen), (Some(9), None, None));
 }

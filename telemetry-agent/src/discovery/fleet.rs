@@ -1,20 +1,17 @@
 //! Builds the fleet from the config, the addresses found and what each replica says of itself.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use futures::future::join_all;
 use warmroute_config::{Backend, Config, EngineKind, Model, Source};
-use warmroute_core::fleet::{Fleet, Pool, Replica, pool_id};
-use warmroute_engines::served_name_flag;
+use warmroute_core::fleet::{Fleet, Pool, Replica, Role, pool_id};
 
 use crate::discovery::dns;
+use crate::discovery::names::{self, Names};
 use crate::discovery::source::Found;
 use crate::replica::profile::Profile;
-
-/// The most names that telemetry adds to one pool.
-const MAX_LEARNED_NAMES: usize = 4096;
 
 /// The addresses behind each source that has answered.
 pub(crate) type FoundBySource<'a> = HashMap<&'a Source, Arc<[Found]>>;
@@ -54,12 +51,12 @@ pub(crate) fn build(
     let members: Vec<_> =
         models.map(|model| (model, members(model, addresses, &profile_of))).collect();
     let Cordon { cordoned, mut faults } = cordon(config, addresses);
-    let mut taken: HashSet<String> =
-        config.models.iter().filter(|model| !model.catch_all).flat_map(names).cloned().collect();
-    taken.extend(config.models.iter().flat_map(|model| &model.adapters).cloned());
+    let mut names = Names::configured(config);
 
     let mut pools = Vec::new();
     for (model, members) in &members {
+        let steered = names::steered_adapters(model, members);
+        let replicas = members.iter().flat_map(|it| it.replicas(model, &steered, &cordoned));
         let mut pool = Pool {
             id: pool_id(&model.name),
             model: model.name.clone(),
@@ -67,33 +64,25 @@ pub(crate) fn build(
             adapters: model.adapters.clone(),
             catch_all: model.catch_all,
             prefill_sidecar: model.prefill_sidecar,
-            served_name: None,
-            cold_start_wait_ms: None,
+            served_name: model.served_name.clone(),
+            cold_start_wait_ms: model.cold_start_wait.map(crate::millis),
             unlisted_refs: unlisted_refs(model, addresses),
-            replicas: members.iter().flat_map(|member| member.replicas(&cordoned)).collect(),
+            replicas: replicas.collect(),
         };
-        if model.catch_all {
-            name_after_replicas(&mut pool, members, &mut taken);
-        } else {
-            faults.extend(name_mismatches(model, members));
-        }
-        let serving = members.iter().filter(|member| model.catch_all || member.serves(model));
-        let seen: BTreeSet<_> = serving.flat_map(|member| &member.profile.adapters).collect();
-        let free = seen.into_iter().filter(|name| !taken.contains(*name));
-        let learned: Vec<String> = free.take(MAX_LEARNED_NAMES).cloned().collect();
-        taken.extend(learned.iter().cloned());
-        pool.adapters.extend(learned);
+        names.learn(&mut pool, model, members);
+        faults.extend(names::faults(model, members));
+        faults.extend(missing_sidecars(model, members));
         pools.push(pool);
     }
     Built { fleet: Fleet { pools, settings: config.routing.clone() }, faults }
 }
 
 /// One address in one pool.
-struct PoolMember<'a> {
+pub(super) struct PoolMember<'a> {
     backend: &'a Backend,
     found: Found,
-    endpoint: String,
-    profile: Arc<Profile>,
+    pub(super) endpoint: String,
+    pub(super) profile: Arc<Profile>,
 }
 
 fn members<'a>(
@@ -130,36 +119,58 @@ fn found_for<'a>(backend: &Backend, addresses: &'a FoundBySource<'_>) -> &'a [Fo
 
 impl PoolMember<'_> {
     /// What the config says outranks what the engine says.
-    fn replicas(&self, cordoned: &HashSet<SocketAddr>) -> Vec<Replica> {
+    fn replicas(
+        &self,
+        model: &Model,
+        steered: &BTreeSet<&String>,
+        cordoned: &HashSet<SocketAddr>,
+    ) -> Vec<Replica> {
         let Self { backend, profile, .. } = self;
+        let served_models = names::accepted(profile, steered);
         let replica = |rank| Replica {
             endpoint: self.endpoint.clone(),
             rank,
             backend_ref: backend.name.clone(),
             engine: self.engine().map(EngineKind::as_str).unwrap_or_default().to_owned(),
-            role: backend.role.unwrap_or(profile.role),
+            role: self.role(),
             weight: backend.weight,
             apis: backend.apis.as_ref().unwrap_or(&profile.apis).clone(),
-            served_models: profile.accepted_names().to_vec(),
+            served_models: served_models.clone(),
             context_length: backend.context_length.or(profile.context_length),
-            cordoned: self.found.draining || cordoned.contains(&self.found.addr),
-            ..Replica::default()
+            cordoned: self.found.draining
+                || cordoned.contains(&self.found.addr)
+                || self.lacks_sidecar(model),
+            needs_prefiller: self.needs_prefiller(),
         };
         profile.targets().map(replica).collect()
     }
 
-    fn engine(&self) -> Option<EngineKind> {
+    pub(super) fn engine(&self) -> Option<EngineKind> {
         self.backend.engine.or(self.profile.engine)
     }
 
-    fn serves(&self, model: &Model) -> bool {
-        let accepted = self.profile.accepted_names();
-        accepted.is_empty() || names(model).any(|name| accepted.contains(name))
+    fn role(&self) -> Role {
+        self.backend.role.unwrap_or(self.profile.role)
+    }
+
+    /// SGLang's decoders cannot prefill, and refuse a request that no prefiller has begun.
+    fn needs_prefiller(&self) -> bool {
+        self.role() == Role::Decode && self.engine() == Some(EngineKind::Sglang)
+    }
+
+    fn lacks_sidecar(&self, model: &Model) -> bool {
+        self.needs_prefiller() && !model.prefill_sidecar
     }
 }
 
-fn names(model: &Model) -> impl Iterator<Item = &String> {
-    [&model.name].into_iter().chain(&model.aliases)
+fn missing_sidecars(model: &Model, members: &[PoolMember<'_>]) -> impl Iterator<Item = String> {
+    members.iter().filter(|member| member.lacks_sidecar(model)).map(|member| {
+        format!(
+            "replica {} is cordoned, since it only decodes and refuses a request with no prefiller: \
+             put an llm-d sidecar in front of it, and set `prefill_sidecar: true` on {:?}",
+            member.endpoint, model.name
+        )
+    })
 }
 
 #[derive(Default)]
@@ -198,49 +209,6 @@ fn cordon(config: &Config, addresses: &FoundBySource<'_>) -> Cordon {
     let fault =
         |entry| format!("cordon entry {entry:?} is no backend ref's name or replica's address");
     Cordon { cordoned, faults: entries.difference(&known_names).map(fault).collect() }
-}
-
-/// A catch-all pool takes the name that most of its replicas serve; the others become aliases.
-fn name_after_replicas(pool: &mut Pool, members: &[PoolMember<'_>], taken: &mut HashSet<String>) {
-    let mut votes: BTreeMap<&String, usize> = BTreeMap::new();
-    for member in members {
-        for (place, name) in member.profile.served_models.iter().enumerate() {
-            *votes.entry(name).or_default() += usize::from(place == 0);
-        }
-    }
-    let mut served: Vec<_> = votes.into_iter().collect();
-    served.sort_by_key(|(_, votes)| std::cmp::Reverse(*votes));
-    let mut learned = Vec::new();
-    // A name that the user chose stays.
-    let mut needs_name = pool.model == "default";
-    for (name, _) in served {
-        if learned.len() == MAX_LEARNED_NAMES {
-            break;
-        }
-        if !taken.insert(name.clone()) {
-            continue;
-        }
-        if needs_name {
-            pool.model.clone_from(name);
-            needs_name = false;
-        } else if *name != pool.model && !pool.aliases.contains(name) {
-            learned.push(name.clone());
-        }
-    }
-    pool.aliases.extend(learned);
-}
-
-/// Bodies are not rewritten, so a replica must accept a name that clients send.
-fn name_mismatches<'a>(
-    model: &'a Model,
-    members: &'a [PoolMember<'_>],
-) -> impl Iterator<Item = String> + 'a {
-    members.iter().filter(|member| !member.serves(model)).map(|member| {
-        let (endpoint, served, name) = (&member.endpoint, &member.profile.served_models, &model.name);
-        let flag = served_name_flag(member.engine().unwrap_or(EngineKind::OpenAi));
-        format!("replica {endpoint} serves {served:?}, but clients will ask for {name:?} and bodies are not \
-             rewritten: set {flag} to that name, or list the served name under `aliases`")
-    })
 }
 
 #[cfg(test)]

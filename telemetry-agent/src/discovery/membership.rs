@@ -170,8 +170,8 @@ fn backends(config: &Config) -> impl Iterator<Item = &Backend> {
     config.models.iter().flat_map(|model| &model.backends)
 }
 
-/// An address that several refs share is scraped once, with the settings of the first. Its events
-/// come from the first that has `kv_events`.
+/// An address that several refs share is scraped once, with the settings of the first. Its
+/// `kv_events` and `cache_tokens` come from the first that has them.
 fn scrape_settings<'a>(
     config: &'a Config,
     found: &FoundBySource<'_>,
@@ -183,6 +183,9 @@ fn scrape_settings<'a>(
             let first = settings.entry(*addr).or_insert(Cow::Borrowed(backend));
             if first.kv_events.is_none() && backend.kv_events.is_some() {
                 first.to_mut().kv_events = backend.kv_events.clone();
+            }
+            if first.cache_tokens.is_none() && backend.cache_tokens.is_some() {
+                first.to_mut().cache_tokens = backend.cache_tokens;
             }
         }
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until};
+use warmroute_config::KvEvents;
 use warmroute_core::observation::Health;
 use warmroute_engines::Connection;
 use warmroute_engines::kv_events::{Budget, Doubt, KvIndex, Origin};
@@ -49,15 +50,16 @@ impl KvIndexing {
 
 /// Follows the replica's events, if it has any, until it is dropped.
 pub(crate) async fn run(replica: Arc<WatchedReplica>, indexing: KvIndexing) {
-    let Some(source) = &replica.backend.kv_events else { return };
+    let Some(configured) = &replica.backend.kv_events else { return };
     loop {
         let Connection { client, base_url } = &after_a_good_scrape(&replica).await;
-        let ranks = ranks_of(&replica);
+        let ranks = Ranks::of(&replica);
+        let source = from_first_rank(configured.clone(), ranks.first);
         let index = Arc::new(indexing.new_index(&replica));
         replica.set_kv_index(&index);
-        let origin = Origin { ip: replica.addr.ip(), ranks: &ranks, client, base_url };
+        let origin = Origin { ip: replica.addr.ip(), ranks: &ranks.numbers, client, base_url };
         tokio::select! {
-            () = index.follow(source, origin) => return,
+            () = index.follow(&source, origin) => return,
             () = outdated(&replica, &ranks) => {}
         }
     }
@@ -76,16 +78,37 @@ async fn after_a_good_scrape(replica: &WatchedReplica) -> Connection {
     }
 }
 
-fn ranks_of(replica: &WatchedReplica) -> Vec<u32> {
-    replica.profile().targets().flatten().collect()
+#[derive(PartialEq)]
+struct Ranks {
+    /// As the rank header takes them.
+    numbers: Vec<u32>,
+    /// The engine's own number for rank 0.
+    first: u32,
+}
+
+impl Ranks {
+    fn of(replica: &WatchedReplica) -> Self {
+        let profile = replica.profile();
+        Self { numbers: profile.targets().flatten().collect(), first: profile.first_rank }
+    }
+}
+
+/// A rank publishes on the configured ports plus its number in the whole deployment.
+fn from_first_rank(mut source: KvEvents, first_rank: u32) -> KvEvents {
+    if let KvEvents::Zmq { port, replay_port, .. } = &mut source {
+        for port in replay_port.iter_mut().chain([port]) {
+            *port = port.saturating_add(first_rank.try_into().unwrap_or(u16::MAX));
+        }
+    }
+    source
 }
 
 /// Ends when the connections have to be made anew.
-async fn outdated(replica: &WatchedReplica, ranks: &[u32]) {
+async fn outdated(replica: &WatchedReplica, ranks: &Ranks) {
     let mut down_since = None;
     loop {
         let next_scrape = replica.scraped.notified();
-        if ranks_of(replica) != ranks {
+        if Ranks::of(replica) != *ranks {
             return;
         }
         if replica.telemetry().health == Health::Unhealthy {

@@ -21,7 +21,11 @@ pub(crate) struct Profile {
     /// The adapters that it has held or listed, oldest first. An idle one leaves an engine's metrics, but
     /// can still be asked for.
     pub(crate) adapters: Vec<String>,
+    /// Whether it wants `base:adapter`, and answers an adapter's own name with the base model.
+    pub(crate) qualifies_adapters: bool,
     any_model_name: bool,
+    /// The engine's own number for rank 0, if a header can choose among its ranks.
+    pub(crate) first_rank: u32,
     /// The ranks seen since it started, if a header can choose among them.
     ranks: Vec<u32>,
 }
@@ -55,6 +59,8 @@ impl Profile {
             context_length: identity.context_length,
             adapters,
             any_model_name: identity.any_model_name,
+            qualifies_adapters: identity.qualifies_adapters,
+            first_rank: if ranks.is_empty() { 0 } else { report.first_rank },
             ranks,
         }
     }

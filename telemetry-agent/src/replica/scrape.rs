@@ -4,10 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, sleep_until};
+use warmroute_config::Config;
+use warmroute_core::fleet::ReplicaId;
 use warmroute_engines::{Connection, Report, ScrapeError, Scraper};
 use warmroute_problems::{Problems, Reporter};
 
 use crate::replica::WatchedReplica;
+use crate::replica::pace::Pace;
 use crate::state::State;
 
 /// The first scrapes of a large fleet are spread over this long.
@@ -19,23 +22,55 @@ const RECOVERY: Duration = Duration::from_secs(2);
 pub(crate) async fn run(replica: Arc<WatchedReplica>, state: Arc<State>) {
     sleep(FIRST_STAGGER.mul_f64(fastrand::f64())).await;
     let mut log = ScrapeLog::new();
+    let mut pace = Pace::default();
     loop {
-        let timeout = state.config().scrape_timeout;
-        let mut scraper = Scraper::new(&replica.backend, replica.addr, timeout);
+        let setup = Setup::of(&replica, &state.config());
+        let mut scraper = Scraper::new(&replica.backend, replica.addr, setup.timeout)
+            .with_sidecar(setup.has_sidecar);
         // A phase of its own keeps the replicas' scrapes from coming in bursts.
         let mut due = Instant::now() - state.config().scrape_period.mul_f64(fastrand::f64());
-        while state.config().scrape_timeout == timeout {
-            let scrape = scraper.scrape().await;
-            log.note(&replica.endpoint, &scrape);
-            replica.set_connection(scraper.client().map(|client| Connection {
-                client: client.clone(),
-                base_url: scraper.base_url().to_owned(),
-            }));
-            replica.record(scrape);
+        while Setup::of(&replica, &state.config()) == setup {
+            if has_requests(&replica, &state) {
+                pace.note_work();
+            }
+            if pace.may_skip(&state.config()) {
+                pace.note_skip();
+            } else {
+                let scrape = scraper.scrape().await;
+                pace.note_scrape(scrape.as_ref().ok());
+                log.note(&replica.endpoint, &scrape);
+                replica.set_connection(scraper.client().map(|client| Connection {
+                    client: client.clone(),
+                    base_url: scraper.base_url().to_owned(),
+                }));
+                replica.record(scrape);
+            }
             due = next_due(due, state.config().scrape_period, Instant::now());
             sleep_until(due).await;
         }
     }
+}
+
+/// What a scraper takes from the config, beyond the replica's ref.
+#[derive(PartialEq)]
+struct Setup {
+    timeout: Duration,
+    has_sidecar: bool,
+}
+
+impl Setup {
+    fn of(replica: &WatchedReplica, config: &Config) -> Self {
+        let with_sidecar = config.models.iter().filter(|model| model.prefill_sidecar);
+        let mut refs = with_sidecar.flat_map(|model| &model.backends);
+        let has_sidecar = refs.any(|backend| backend.source == replica.backend.source);
+        Self { timeout: config.scrape_timeout, has_sidecar }
+    }
+}
+
+fn has_requests(replica: &WatchedReplica, state: &State) -> bool {
+    let profile = replica.profile();
+    let router = state.router();
+    profile.targets().any(|rank| router.load(ReplicaId::of(&replica.endpoint, rank)).requests > 0)
 }
 
 /// The next beat of `period` after `now`. Beats that a slow scrape missed are not made up.

@@ -6,9 +6,10 @@ use serde_json::json;
 use warmroute_agent::{Options, resolve_fleet};
 use warmroute_core::fleet::{ReplicaId, Role, pool_id};
 use warmroute_core::observation::Health;
-use warmroute_sim::replica::{Kind, Reported, Spec, Telemetry};
+use warmroute_sim::engine::Costs;
+use warmroute_sim::replica::{Kind, Quirk, Reported, Spec, Telemetry, Worker};
 
-use crate::gateway::{Gateway, id};
+use crate::gateway::{Gateway, id, placed};
 use crate::support::*;
 
 #[tokio::test]
@@ -168,4 +169,119 @@ async fn a_file_that_is_still_being_written_is_not_applied() {
     }
     agent.edit(&pool(&replicas.each_ref()));
     agent.fleet_when("the finished edit", |fleet| endpoints(fleet).len() == 3).await;
+}
+
+#[tokio::test]
+async fn an_idle_replica_is_scraped_less_unless_it_has_requests_or_load_from_elsewhere() {
+    let (idle, in_ledger, loaded) = (vllm(), vllm(), vllm());
+    let agent = Agent::start(&pool(&[&idle, &in_ledger, &loaded])).await;
+    let mut gateway = Gateway::join(&agent, 1).await;
+    let fleet = [&idle, &in_ledger, &loaded];
+    let scrapes = || fleet.map(|replica| replica.hits("/metrics"));
+    until("all are idle", async || scrapes().iter().all(|count| *count > 12)).await;
+
+    loaded.report(Reported { running: Some(1), ..Reported::default() });
+    gateway.signals_when("its load", id(&loaded), |seen| seen.active_requests == Some(1)).await;
+    let (before, mut serial) = (scrapes(), 0);
+    until("ten scrapes of the idle one", async || {
+        // A new charge each time, since this gateway sends no heartbeat.
+        serial += 1;
+        gateway.share(&[placed(1, serial, &in_ledger, Vec::new())]).await;
+        scrapes()[0] >= before[0] + 10
+    })
+    .await;
+    let after = scrapes();
+    assert!(after[1] - before[1] >= 20 && after[2] - before[2] >= 20, "{before:?} {after:?}");
+}
+
+#[tokio::test]
+async fn falling_asleep_empties_a_cache_once() {
+    for kind in [Kind::Vllm, Kind::LlamaCpp] {
+        let sleeper = replica(Spec::quick(kind));
+        let agent = Agent::start(&pool(&[&sleeper])).await;
+        let mut gateway = Gateway::join(&agent, 1).await;
+        gateway.signals_when("a scrape", id(&sleeper), |seen| seen.age_ms.is_some()).await;
+        sleeper.inject(|faults| faults.asleep = true);
+        let asleep = gateway.signals_when("an epoch", id(&sleeper), |seen| seen.epoch > 0).await;
+        sleeper.inject(|faults| faults.asleep = false);
+        sleeper.report(Reported { waiting: Some(1), ..Reported::default() });
+        let awake =
+            gateway.signals_when("work", id(&sleeper), |it| it.queue_depth == Some(1)).await;
+        assert_eq!((awake.epoch, awake.health), (asleep.epoch, Health::Healthy), "{kind:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_dead_engine_behind_a_pools_sidecar_is_unhealthy() {
+    let decoder = replica(Spec { quirks: vec![Quirk::Sidecar], ..Spec::quick(Kind::Vllm) });
+    let mut model = model(MODEL, &[&decoder]);
+    model["prefill_sidecar"] = true.into();
+    let agent = Agent::start(&config(&[model], json!({}))).await;
+    let mut gateway = Gateway::join(&agent, 1).await;
+    gateway.signals_when("a scrape", id(&decoder), |seen| seen.health == Health::Healthy).await;
+    decoder.inject(|faults| faults.worker = Worker::Dead);
+    gateway.signals_when("its death", id(&decoder), |seen| seen.health == Health::Unhealthy).await;
+}
+
+#[tokio::test]
+async fn an_sglang_decoder_needs_a_prefiller_and_is_cordoned_without_a_sidecar() {
+    let (sglang, vllm) =
+        (replica(Spec { role: Role::Decode, ..Spec::quick(Kind::Sglang) }), vllm());
+    for has_sidecar in [true, false] {
+        let mut model = model(MODEL, &[&sglang, &vllm]);
+        model["prefill_sidecar"] = has_sidecar.into();
+        model["backend_refs"][1]["role"] = "decode".into();
+        let fleet = Agent::start(&config(&[model], json!({}))).await.scraped_fleet().await;
+        let seen = fleet.pools[0].replicas.iter().map(|it| [it.needs_prefiller, it.cordoned]);
+        assert_eq!(Vec::from_iter(seen), [[true, !has_sidecar], [false, false]]);
+    }
+}
+
+#[tokio::test]
+async fn each_adapter_name_goes_only_to_engines_that_understand_it() {
+    let with_sql = |kind| replica(Spec { adapters: vec!["sql".into()], ..Spec::quick(kind) });
+    let (sglang, loaded, on_demand) = (with_sql(Kind::Sglang), with_sql(Kind::Vllm), vllm());
+    let agent = Agent::start(&pool(&[&sglang, &loaded, &on_demand])).await;
+    let pool = &agent.scraped_fleet().await.pools[0];
+    assert_eq!(pool.adapters, ["simulated:sql", "sql"]);
+    let names = Vec::from_iter(pool.replicas.iter().map(|it| it.served_models.join(" ")));
+    assert_eq!(names, ["simulated simulated:sql", "simulated sql", "simulated sql"]);
+    let mut gateway = Gateway::join(&agent, 1).await;
+    let held = gateway.signals_when("a scrape", id(&sglang), |seen| seen.adapters.is_some()).await;
+    assert_eq!(held.adapters.unwrap(), ["simulated:sql"]);
+}
+
+#[tokio::test]
+async fn a_replica_that_serves_the_served_name_is_the_models_own() {
+    let smol = replica(Spec { adapters: vec!["sql".into()], ..Spec::quick(Kind::Vllm) });
+    let mut model = model("team-chat", &[&smol]);
+    model["served_name"] = MODEL.into();
+    model["cold_start_wait"] = "3s".into();
+    let fleet = Agent::start(&config(&[model], json!({}))).await.scraped_fleet().await;
+    let pool = &fleet.pools[0];
+    assert_eq!((pool.served_name.as_deref(), pool.cold_start_wait_ms), (Some(MODEL), Some(3_000)));
+    assert_eq!(pool.adapters, ["sql"]);
+    assert_eq!(pool.replicas[0].served_models, [MODEL]);
+}
+
+#[tokio::test]
+async fn a_caches_size_is_its_largest_tier_unless_the_ref_gives_one() {
+    let costs = Costs {
+        kv_tokens: 16_000,
+        second_tier_tokens: 64_000,
+        reports_second_tier: true,
+        ..Costs::default()
+    };
+    let tiered = replica(Spec { costs, ..Spec::quick(Kind::Sglang) });
+    let told = replica(Spec { costs, ranks: 2, ..Spec::quick(Kind::Sglang) });
+    let mut model = model(MODEL, &[&tiered, &told]);
+    model["backend_refs"][1]["cache_tokens"] = 500_000.into();
+    let agent = Agent::start(&config(&[model], json!({}))).await;
+    let mut gateway = Gateway::join(&agent, 1).await;
+    let second_rank = ReplicaId::of(&endpoint(&told), Some(1));
+    for (target, tokens) in [(id(&tiered), 64_000), (second_rank, 250_000)] {
+        gateway
+            .signals_when("a size", target, |seen| seen.kv_capacity_tokens == Some(tokens))
+            .await;
+    }
 }

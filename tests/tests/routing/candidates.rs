@@ -148,11 +148,11 @@ async fn an_adapter_returns_to_its_replica_after_leaving_the_metrics() {
 async fn a_prefill_replica_is_named_to_the_sidecar_and_never_gets_a_request() {
     // One role comes from telemetry, and the other from the config.
     let reported = quick(Kind::Sglang, |spec| spec.role = Role::Prefill);
-    let [configured] = replicas();
-    let decode = quick(Kind::Sglang, |spec| spec.role = Role::Decode);
+    let [configured, decode] = replicas();
     let fleet = [&reported, &configured, &decode];
     let mut config = config(fleet);
     backend(&mut config, 1)["role"] = "prefill".into();
+    backend(&mut config, 2)["role"] = "decode".into();
     config["providers"]["models"][0]["prefill_sidecar"] = true.into();
     let gateway = Gateway::up(config).await;
     let prefiller = async |request| {

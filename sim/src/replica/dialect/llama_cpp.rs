@@ -1,12 +1,14 @@
 //! llama.cpp's server.
 
 use axum::response::{IntoResponse, Response};
+use http::StatusCode;
 use serde_json::{Value, json};
 
 use super::{Call, Dialect, plain, reply};
 use crate::replica::exposition::Exposition;
 use crate::replica::prompt::{render, tokenize};
 use crate::replica::server::{Process, error};
+use crate::replica::spec::Quirk;
 use crate::replica::stats::Stats;
 
 pub(super) const DIALECT: Dialect = Dialect {
@@ -25,12 +27,18 @@ fn routes(call: &Call) -> Option<Response> {
             status => error(status, "Loading model"),
         },
         ("GET", "/v1/models") => call.models("llamacpp", Value::Null),
+        ("GET", "/props") if spec.has(Quirk::RouterMode) => {
+            reply(json!({"role": "router", "default_generation_settings": {"n_ctx": 0}}))
+        }
+        ("GET", "/metrics" | "/slots" | "/lora-adapters") if spec.has(Quirk::RouterMode) => {
+            error(StatusCode::BAD_REQUEST, "the request names no model")
+        }
         ("GET", "/props") => reply(json!({
             "default_generation_settings": {"n_ctx": spec.context_length},
             "total_slots": spec.costs.max_running,
             "model_alias": spec.model,
             "build_info": "b1-simulated",
-            "is_sleeping": false,
+            "is_sleeping": process.host.faults.borrow().asleep,
         })),
         ("GET", "/slots") => {
             let busy = Stats::total(&process.reported()).running;
@@ -42,7 +50,11 @@ fn routes(call: &Call) -> Option<Response> {
             let adapter = |(id, path)| json!({"id": id, "path": path, "scale": 1.0});
             reply(spec.adapters.iter().enumerate().map(adapter).collect())
         }
-        ("GET", "/metrics") => metrics(process).into_response(),
+        ("GET", "/metrics") => {
+            // Despite its name, it counts microseconds.
+            let started = ((process.started_unix * 1e6) as u64).to_string();
+            ([("process-start-time-unix", started)], metrics(process)).into_response()
+        }
         ("POST", "/apply-template") => call.with_json(
             &["messages"],
             |body| json!({"prompt": String::from_utf8_lossy(&render(body))}),

@@ -15,6 +15,7 @@ pub(super) const DIALECT: Dialect = Dialect {
     cadence: Cadence::Live,
     early_headers: |_| true,
     checks_model: false,
+    qualifies_adapters: false,
     takes_rank: false,
     isolates_salt: false,
     publisher: None,

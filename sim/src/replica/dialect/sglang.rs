@@ -22,6 +22,7 @@ pub(super) const CURRENT: Dialect = Dialect {
     guards: |path| !["/health", "/ready", "/metrics"].iter().any(|open| path.starts_with(open)),
     cadence: Cadence::Steps(15),
     early_headers: |api| matches!(api, Api::Responses | Api::Messages),
+    qualifies_adapters: true,
     takes_rank: true,
     isolates_salt: true,
     publisher: Some(Publisher::Sglang),
@@ -46,6 +47,10 @@ fn routes(call: &Call) -> Option<Response> {
             call.models("sglang", json!({"max_model_len": process.spec().context_length}))
         }
         ("GET", "/server_info" | "/get_server_info") => reply(server_info(process)),
+        ("GET", "/model_info") => {
+            let generates = process.spec().apis.as_ref().map(|apis| apis.contains(&Api::Chat));
+            reply(json!({"is_generation": generates}))
+        }
         ("GET", "/v1/loads") if current => reply(loads(process)),
         ("GET", "/get_load") if !current => reply(old_loads(process)),
         ("GET", "/metrics") => metrics(process, current).into_response(),
@@ -106,7 +111,8 @@ fn loads(process: &Process) -> Value {
         })
     };
     let loads = Vec::from_iter(process.reported().iter().enumerate().map(load));
-    json!({"timestamp": unix_seconds(), "version": version(process), "loads": loads})
+    json!({"timestamp": unix_seconds(), "version": version(process),
+           "process_start_time": process.started_unix, "loads": loads})
 }
 
 fn old_loads(process: &Process) -> Value {

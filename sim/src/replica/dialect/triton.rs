@@ -10,7 +10,7 @@ use warmroute_core::request::Api;
 use super::{Call, Dialect, plain, reply};
 use crate::replica::exposition::{Exposition, quoted};
 use crate::replica::server::Process;
-use crate::replica::spec::{Kind, Spec};
+use crate::replica::spec::{Kind, Quirk, Spec};
 use crate::replica::stats::Stats;
 
 const ENGINE_MODEL: &str = "tensorrt_llm";
@@ -101,8 +101,9 @@ fn metrics(process: &Process) -> Exposition {
         let micros = stats.latencies.e2e.sum * if helper { 1e3 } else { 1e6 };
         out.counter("inference_request_duration_us", &labels(model), micros as u64);
     }
+    let pending = if spec.has(Quirk::PythonBackend) { stats.waiting } else { 0 };
     for model in &models {
-        out.gauge("inference_pending_request_count", &labels(model), 0);
+        out.gauge("inference_pending_request_count", &labels(model), pending);
     }
     let engine = if spec.kind == Kind::TritonLlmapi { &spec.model } else { ENGINE_MODEL };
     let ttft = &stats.latencies.ttft;

@@ -11,7 +11,7 @@ use crate::replica::events::Publisher;
 use crate::replica::exposition::{Exposition, quoted};
 use crate::replica::lock;
 use crate::replica::server::Process;
-use crate::replica::spec::Kind;
+use crate::replica::spec::{Kind, Quirk};
 use crate::replica::stats::{Histogram, Stats};
 
 pub(super) const CURRENT: Dialect = Dialect {
@@ -51,6 +51,9 @@ fn routes(call: &Call) -> Option<Response> {
     let (process, current) = (call.process, call.kind() == Kind::Vllm);
     Some(match (call.method, call.path) {
         ("GET", "/health") => process.health().into_response(),
+        ("GET", "/version") if process.spec().has(Quirk::RustFrontEnd) => {
+            reply(json!({"version": "0.35.0", "rust_frontend_version": "0.1.0"}))
+        }
         ("GET", "/version") => reply(json!({"version": if current { "0.35.0" } else { "0.7.3" }})),
         ("GET", "/v1/models") => {
             call.models("vllm", json!({"max_model_len": process.spec().context_length}))
@@ -67,7 +70,10 @@ fn metrics(process: &Process, current: bool) -> Exposition {
     let model = format!("model_name={}", quoted(&spec.model));
     let ranks = process.reported();
     let ranks: Vec<(String, Stats)> = match current {
-        true => (0..).map(|rank| format!("engine=\"{rank}\",{model}")).zip(ranks).collect(),
+        true => (spec.first_rank..)
+            .map(|rank| format!("engine=\"{rank}\",{model}"))
+            .zip(ranks)
+            .collect(),
         false => vec![(model, Stats::total(&ranks))],
     };
     let mut gauge = |name: &str, more: &str, value: &dyn Fn(&Stats) -> f64| {
@@ -82,7 +88,8 @@ fn metrics(process: &Process, current: bool) -> Exposition {
             stats.waiting.into()
         });
         gauge("num_requests_waiting_by_reason", ",reason=\"deferred\"", &|_| 0.0);
-        gauge("engine_sleep_state", ",sleep_state=\"awake\"", &|_| 1.0);
+        let awake = !process.host.faults.borrow().asleep;
+        gauge("engine_sleep_state", ",sleep_state=\"awake\"", &|_| awake.into());
         gauge("kv_cache_usage_perc", "", &|stats| stats.kv_usage);
         gauge("prefix_cache_queries_created", "", &|_| process.started_unix);
     } else {
@@ -118,7 +125,7 @@ fn metrics(process: &Process, current: bool) -> Exposition {
     histogram(tpot, |stats| &stats.latencies.tpot);
     histogram("e2e_request_latency_seconds", |stats| &stats.latencies.e2e);
 
-    for rank in 0..ranks.len() {
+    for rank in (spec.first_rank..).take(ranks.len()) {
         let engine = if current { format!("engine=\"{rank}\",") } else { String::new() };
         let block = spec.costs.block_tokens;
         let blocks = spec.claimed_tokens() / u64::from(block);

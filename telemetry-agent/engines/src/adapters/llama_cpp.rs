@@ -9,18 +9,23 @@ use crate::error::ScrapeError;
 use crate::histogram::Histogram;
 use crate::http::Http;
 use crate::prometheus::Metrics;
-use crate::reading::{Rank, Reading, distinct};
+use crate::reading::{Rank, Reading, Sleep, distinct};
 use crate::report::Identity;
 
 const METRICS_OFF: &str = "no queue depth: start llama-server with --metrics";
-/// Without `--parallel` this many slots share one context, and no route says whether they do.
-const SHARING_SLOTS: f64 = 4.0;
+const ROUTER_MODE: &str = "no load: in router mode a scrape would load or wake the model that it \
+    names; run one llama-server for each model instead";
 
 #[derive(Default)]
 pub(crate) struct LlamaCpp {
     slots: Option<f64>,
     slot_tokens: Option<f64>,
     adapters: Option<Vec<String>>,
+    /// Whether it only passes each request on, to a server for the model that is named.
+    is_router: bool,
+    /// Whether it is a build that can sleep.
+    can_sleep: bool,
+    was_busy: bool,
 }
 
 impl LlamaCpp {
@@ -47,24 +52,26 @@ impl LlamaCpp {
         identity.context_length = tokens(&props["default_generation_settings"]["n_ctx"]);
         self.slots = quantity(&props["total_slots"]);
         self.slot_tokens = identity.context_length.map(f64::from);
+        self.can_sleep = props["is_sleeping"].is_boolean();
+        self.is_router = props["role"] == "router";
+        identity.any_model_name = !self.is_router;
     }
 
-    pub(super) async fn read(&self, http: &Http) -> Result<Reading, Unread> {
-        let reply = http.metrics().await?;
-        let reading = match own_metrics(reply.as_ref(), EngineKind::LlamaCpp)? {
-            Some(metrics) => parse(&metrics),
-            None => {
-                let slots = http.json("/slots").await?;
-                slots.as_ref().and_then(parse_slots).unwrap_or(Reading::switched_off(METRICS_OFF))
-            }
-        };
+    pub(super) async fn read(&mut self, http: &Http) -> Result<Reading, Unread> {
+        if self.is_router && http.metrics_url.is_none() {
+            return Ok(Reading::switched_off(ROUTER_MODE));
+        }
+        // This comes first, since a scrape wakes older builds.
+        let may_sleep = self.can_sleep && !self.was_busy;
+        let reading =
+            if may_sleep && is_asleep(http).await { asleep() } else { read_load(http).await? };
+        self.was_busy = reading.ranks.values().any(|rank| rank.active > Some(0.0));
         Ok(self.complete(reading))
     }
 
     /// Adds what `/props` said.
     pub(crate) fn complete(&self, mut reading: Reading) -> Reading {
-        let capacity =
-            self.slots.zip(self.slot_tokens).map(|(slots, tokens)| capacity(slots, tokens));
+        let capacity = self.slots.zip(self.slot_tokens).map(|(slots, tokens)| slots * tokens);
         let rank = reading.ranks.entry(0).or_default();
         rank.kv_capacity = rank.kv_capacity.or(capacity);
         reading.max_active = reading.max_active.or(self.slots);
@@ -73,8 +80,33 @@ impl LlamaCpp {
     }
 }
 
-fn capacity(slots: f64, slot_tokens: f64) -> f64 {
-    if slots == SHARING_SLOTS { slot_tokens } else { slots * slot_tokens }
+async fn is_asleep(http: &Http) -> bool {
+    let props = http.briefly().json("/props").await;
+    props.ok().flatten().is_some_and(|props| props["is_sleeping"] == true)
+}
+
+fn asleep() -> Reading {
+    let idle = Rank { queue: Some(0.0), active: Some(0.0), ..Rank::default() };
+    Reading {
+        ranks: [(0, idle)].into(),
+        sleep: Some(Sleep::UntilRequest),
+        ..Reading::answered(1.0)
+    }
+}
+
+async fn read_load(http: &Http) -> Result<Reading, Unread> {
+    let reply = http.metrics().await?;
+    let Some(metrics) = own_metrics(reply.as_ref(), EngineKind::LlamaCpp)? else {
+        let slots = http.json("/slots").await?;
+        return Ok(slots
+            .as_ref()
+            .and_then(parse_slots)
+            .unwrap_or(Reading::switched_off(METRICS_OFF)));
+    };
+    let mut reading = parse(&metrics);
+    let started_at = reply.as_ref().and_then(|reply| reply.header("process-start-time-unix"));
+    reading.counters.started_at = started_at.and_then(|time| time.parse().ok());
+    Ok(reading)
 }
 
 pub(crate) fn parse(metrics: &Metrics) -> Reading {
@@ -102,7 +134,7 @@ pub(crate) fn parse_slots(json: &Value) -> Option<Reading> {
     let busy = slots.iter().map(|slot| slot["is_processing"].as_bool().map(f64::from));
     let rank = Rank {
         active: Some(busy.sum::<Option<f64>>()?),
-        kv_capacity: quantity(&slots[0]["n_ctx"]).map(|each| capacity(slots.len() as f64, each)),
+        kv_capacity: slots.iter().map(|slot| quantity(&slot["n_ctx"])).sum(),
         ..Rank::default()
     };
     let mut reading = Reading::answered(1.0);

@@ -11,7 +11,7 @@ pub(crate) mod vllm;
 use serde_json::Value;
 use warmroute_config::EngineKind;
 
-use crate::detect::{ModelList, engine_of};
+use crate::detect::{self, ModelList, engine_of};
 use crate::error::ScrapeError;
 use crate::http::{Http, Reply};
 use crate::prometheus::Metrics;
@@ -43,7 +43,7 @@ impl From<ScrapeError> for Unread {
 }
 
 pub(crate) enum Adapter {
-    Vllm,
+    Vllm(vllm::Vllm),
     Sglang(Box<sglang::Sglang>),
     Atom,
     TensorRtLlm(Box<tensorrt_llm::TensorRtLlm>),
@@ -57,7 +57,7 @@ pub(crate) enum Adapter {
 impl Adapter {
     pub(crate) fn new(engine: EngineKind) -> Self {
         match engine {
-            EngineKind::Vllm => Self::Vllm,
+            EngineKind::Vllm => Self::Vllm(vllm::Vllm::default()),
             EngineKind::Sglang => Self::Sglang(Box::default()),
             EngineKind::Atom => Self::Atom,
             EngineKind::TensorRtLlm => Self::TensorRtLlm(Box::default()),
@@ -74,8 +74,10 @@ impl Adapter {
         identity: &mut Identity,
     ) -> Result<(), ScrapeError> {
         match self {
-            Self::Vllm | Self::TensorRtLlm(_) | Self::FrontEnd => {
+            Self::Vllm(vllm) => vllm.identify(http, identity).await,
+            Self::TensorRtLlm(_) | Self::FrontEnd => {
                 identity.version = http.json("/version").await?.and_then(|j| text(&j["version"]));
+                identity.apis = detect::apis(http, &identity.apis).await?;
                 Ok(())
             }
             Self::Sglang(sglang) => sglang.identify(http, identity).await,
@@ -88,7 +90,7 @@ impl Adapter {
 
     pub(crate) async fn read(&mut self, http: &Http) -> Result<Reading, Unread> {
         match self {
-            Self::Vllm => vllm::read(http).await,
+            Self::Vllm(vllm) => vllm.read(http).await,
             Self::Sglang(sglang) => sglang.read(http).await,
             Self::Atom => atom::read(http).await,
             Self::TensorRtLlm(tensorrt) => tensorrt.read(http).await,
@@ -112,14 +114,17 @@ pub(crate) fn health_paths(engine: EngineKind, models: &ModelList) -> &'static [
 /// Fills in the names that clients may send.
 pub(crate) fn apply_models(identity: &mut Identity, models: &ModelList) {
     identity.served_models.clone_from(&models.names);
-    identity.listed_adapters.clone_from(&models.adapters);
+    let base = models.names.first().filter(|_| identity.qualifies_adapters);
+    let selector =
+        |name: &String| base.map_or_else(|| name.clone(), |base| format!("{base}:{name}"));
+    identity.listed_adapters = models.adapters.iter().map(selector).collect();
     identity.context_length = identity.context_length.or(models.context_length);
     match identity.engine {
         EngineKind::Triton if !models.names.is_empty() => {
             identity.apis = triton::OPENAI_APIS.into()
         }
         // With several models it is a router, which goes by the name.
-        EngineKind::LlamaCpp => identity.any_model_name = models.names.len() <= 1,
+        EngineKind::LlamaCpp => identity.any_model_name &= models.names.len() <= 1,
         EngineKind::OpenAi => openai::add_untagged_names(&mut identity.served_models),
         _ => {}
     }

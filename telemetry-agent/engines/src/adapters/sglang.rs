@@ -8,6 +8,7 @@ use serde_json::Value;
 use tokio::time::Instant;
 use warmroute_config::EngineKind;
 use warmroute_core::fleet::Role;
+use warmroute_core::request::Api;
 
 use super::{Unread, cache_tiers, excess, label_values, own_metrics, quantity, text};
 use crate::detect::tokens;
@@ -43,6 +44,9 @@ enum Loads {
 pub(crate) struct Sglang {
     loads: Loads,
     dp_size: u32,
+    /// Whether several processes answer, each with a start time of its own.
+    has_many_servers: bool,
+    started_at: Option<f64>,
     page_size: Option<f64>,
     prefix_caching: Option<bool>,
     /// The last look at `/metrics`, while load comes from elsewhere.
@@ -63,15 +67,31 @@ impl Sglang {
         identity.version = text(&info["version"]);
         identity.role = info["disaggregation_mode"].as_str().and_then(role).unwrap_or_default();
         identity.context_length = tokens(&info["context_length"]);
-        self.dp_size = tokens(&info["dp_size"]).unwrap_or(0).min(MAX_RANKS as u32);
+        let size = |name: &str| tokens(&info[name]).unwrap_or(1);
+        self.dp_size = size("dp_size").saturating_mul(size("attn_dp_size")).min(MAX_RANKS as u32);
+        self.has_many_servers = size("tokenizer_worker_num") > 1;
         self.page_size = quantity(&info["page_size"]);
         self.prefix_caching = info["disable_radix_cache"].as_bool().map(|off| !off);
+        // It has every route, whatever its model can do.
+        let model = http.json("/model_info").await?.unwrap_or_default();
+        if let Some(generates) = model["is_generation"].as_bool() {
+            identity.apis.retain(|api| (*api == Api::Embeddings) != generates);
+        }
         Ok(())
     }
 
     pub(super) async fn read(&mut self, http: &Http) -> Result<Reading, Unread> {
         let mut reading = match self.loads(http).await? {
-            Some(loads) => with_load(self.recent_metrics(http).await, loads),
+            Some(loads) => {
+                let started_at = loads.counters.started_at.filter(|_| !self.has_many_servers);
+                if std::mem::replace(&mut self.started_at, started_at) != started_at {
+                    // They were the last process's, and their fall would be a second restart.
+                    self.metrics = None;
+                }
+                let mut reading = with_load(self.recent_metrics(http).await, loads);
+                reading.counters.started_at = started_at;
+                reading
+            }
             None => match read_metrics(http).await? {
                 reading if reading.answered => reading,
                 off => match http.json("/get_load").await?.as_ref().and_then(parse_old_loads) {
@@ -144,6 +164,10 @@ async fn read_metrics(http: &Http) -> Result<Reading, Unread> {
 fn with_load(metrics: Reading, mut loads: Reading) -> Reading {
     for (number, rank) in &mut loads.ranks {
         let Some(gauges) = metrics.ranks.get(number) else { continue };
+        // An idle engine's gauges can be 30 s old.
+        if rank.active > Some(0.0) && gauges.state_usage > rank.kv_usage {
+            rank.kv_usage = gauges.state_usage;
+        }
         rank.host_capacity = gauges.host_capacity;
         (rank.prompt_tokens, rank.hit_tokens) = (gauges.prompt_tokens, gauges.hit_tokens);
     }
@@ -173,9 +197,12 @@ fn rank_of<'a>(reading: &'a mut Reading, entry: &Value) -> Option<&'a mut Rank> 
 /// Reads `/v1/loads`, whose waiting count already includes the disaggregation queues.
 pub(crate) fn parse_loads(json: &Value) -> Option<Reading> {
     let mut reading = Reading::answered(1.0);
+    reading.counters.started_at = quantity(&json["process_start_time"]);
     for entry in json["loads"].as_array()? {
+        // A scheduler takes no request in during a forward pass.
+        let unreceived = quantity(&entry["num_unreceived_reqs"]).unwrap_or(0.0);
         *rank_of(&mut reading, entry)? = Rank {
-            queue: quantity(&entry["num_waiting_reqs"]),
+            queue: quantity(&entry["num_waiting_reqs"]).map(|waiting| waiting + unreceived),
             active: quantity(&entry["num_running_reqs"]),
             kv_usage: quantity(&entry["token_usage"]),
             kv_capacity: quantity(&entry["max_total_num_tokens"]),
@@ -245,6 +272,7 @@ pub(crate) fn parse(metrics: &Metrics) -> Reading {
     apply(&["sglang:num_waiting_reqs"], |rank, value| rank.queue = Some(value));
     apply(&["sglang:num_running_reqs"], |rank, value| rank.active = Some(value));
     apply(&["sglang:token_usage"], |rank, value| rank.kv_usage = Some(value));
+    apply(&["sglang:mamba_usage"], |rank, value| rank.state_usage = Some(value));
     apply(&["sglang:max_total_num_tokens"], |rank, value| rank.kv_capacity = Some(value));
     apply(&["sglang:hicache_host_total_tokens"], |rank, value| rank.host_capacity = Some(value));
     for config in metrics.samples("sglang:cache_config_info") {

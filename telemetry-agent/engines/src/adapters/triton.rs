@@ -1,4 +1,4 @@
-//! Triton with the TensorRT-LLM backend.
+//! Triton, which tells most with the TensorRT-LLM backend.
 //!
 //! One request is counted under an ensemble and again under each of its steps, so load is read
 //! only from the models that have engine series, and latency from one model.
@@ -144,16 +144,20 @@ pub(crate) fn parse(metrics: &Metrics) -> Reading {
             }
         }
     }
+    reading.models = callable_models(metrics);
     if engines.is_empty() {
+        let is_callable = |s: &Sample| reading.models.iter().any(|model| s.has("model", model));
+        // A backend that takes each request at once queues it out of sight, so 0 proves nothing.
+        let queue = sum_for(metrics, PENDING, is_callable).filter(|&pending| pending > 0.0);
+        reading.ranks.insert(0, Rank { queue, ..Rank::default() });
         reading.hint(
-            "no queue, active or KV figures: the llmapi backend exports none, only the \
-             tensorrtllm engine backend does",
+            "no active or KV figures, and no queue but Triton's own: the llmapi and Python \
+             backends export none, only the tensorrtllm engine backend does",
         );
     }
     if reading.hidden_queue > 0.0 {
         reading.hint("the engine is saturated: more requests may wait than Triton counts");
     }
-    reading.models = callable_models(metrics);
     read_latency(metrics, engines.keys().next().map(|(model, _)| model.as_str()), &mut reading);
 
     let utilization = metrics.samples("nv_gpu_utilization").map(|sample| sample.quantity());

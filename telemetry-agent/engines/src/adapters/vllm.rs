@@ -2,23 +2,61 @@
 
 use warmroute_config::EngineKind;
 
-use super::{Unread, cache_tiers, label_values, own_metrics};
+use super::{Unread, cache_tiers, label_values, own_metrics, text};
+use crate::detect;
+use crate::error::ScrapeError;
 use crate::histogram::Histogram;
 use crate::http::Http;
 use crate::prometheus::{Metrics, Sample};
-use crate::reading::{Counters, MAX_NAMES, Rank, Reading, add, distinct};
+use crate::reading::{Counters, MAX_NAMES, Rank, Reading, Sleep, add, distinct};
+use crate::report::Identity;
 
 const HITS_BY_SOURCE: &str = "vllm:prompt_tokens_cached_by_source_total";
 
-pub(super) async fn read(http: &Http) -> Result<Reading, Unread> {
-    let reply = http.metrics().await?;
-    Ok(match own_metrics(reply.as_ref(), EngineKind::Vllm)? {
-        Some(metrics) => parse(&metrics),
-        None => Reading::switched_off("no load metrics: start vLLM without --disable-log-stats"),
-    })
+const NO_SAMPLES: &str =
+    "no load metrics: they come with the first request, unless vLLM has --disable-log-stats";
+/// Less than any sum of two Unix times, and more than any one of them until 2077.
+const TWO_TIMES: f64 = 3.4e9;
+
+#[derive(Default)]
+pub(crate) struct Vllm {
+    /// The Rust front end takes a rank's global number. The Python one takes its place among the
+    /// server's own ranks.
+    takes_global_ranks: bool,
 }
 
-pub(crate) fn parse(metrics: &Metrics) -> Reading {
+impl Vllm {
+    pub(super) async fn identify(
+        &mut self,
+        http: &Http,
+        identity: &mut Identity,
+    ) -> Result<(), ScrapeError> {
+        let version = http.json("/version").await?.unwrap_or_default();
+        identity.version = text(&version["version"]);
+        self.takes_global_ranks = version["rust_frontend_version"].is_string();
+        identity.apis = detect::apis(http, &identity.apis).await?;
+        Ok(())
+    }
+
+    pub(super) async fn read(&self, http: &Http) -> Result<Reading, Unread> {
+        let reply = http.metrics().await?;
+        let metrics = own_metrics(reply.as_ref(), EngineKind::Vllm)?;
+        Ok(metrics.map_or_else(|| Reading::switched_off(NO_SAMPLES), |it| self.parse(&it)))
+    }
+
+    /// The ranks get the numbers that the rank header takes.
+    pub(crate) fn parse(&self, metrics: &Metrics) -> Reading {
+        let mut reading = parse(metrics);
+        if !self.takes_global_ranks {
+            let first = reading.ranks.keys().next().copied().unwrap_or(0);
+            reading.ranks = reading.ranks.iter().map(|(n, rank)| (n - first, *rank)).collect();
+            reading.first_rank = first;
+        }
+        reading
+    }
+}
+
+fn parse(metrics: &Metrics) -> Reading {
     let mut reading = Reading::answered(1.0);
     let mut by_rank = |name, apply: fn(&mut Rank, &Sample)| {
         for sample in metrics.samples(name) {
@@ -72,8 +110,8 @@ pub(crate) fn parse(metrics: &Metrics) -> Reading {
     }
     let awake =
         || metrics.samples("vllm:engine_sleep_state").filter(|s| s.has("sleep_state", "awake"));
-    reading.asleep = awake().any(|sample| sample.value == 0.0);
-    if reading.asleep {
+    if awake().any(|sample| sample.value == 0.0) {
+        reading.sleep = Some(Sleep::UntilWoken);
         reading.hint("the engine is asleep: POST /wake_up to it");
     }
     reading.counters = counters(metrics);
@@ -119,6 +157,10 @@ fn tiers(metrics: &Metrics, counters: &Counters) -> Option<Vec<String>> {
 fn read_adapters(metrics: &Metrics, reading: &mut Reading) {
     let sets = metrics.samples("vllm:lora_requests_info").filter(|s| s.value.is_finite());
     let Some(newest) = sets.max_by(|a, b| a.value.total_cmp(&b.value)) else { return };
+    // Several API processes add their times up, and then the largest is not the newest.
+    if newest.value > TWO_TIMES {
+        return;
+    }
     let lists = ["running_lora_adapters", "waiting_lora_adapters"].map(|name| newest.label(name));
     let names = lists.iter().flatten().flat_map(|list| list.split(',')).map(str::trim);
     reading.adapters = Some(distinct(names));

@@ -45,6 +45,7 @@ pub(super) fn decode(mut payload: &[u8]) -> Option<Batch> {
         let fields = |order| Fields { event, order };
         let tag = list(event).map_or_else(|| fields(&[]).get("type"), <[_]>::first);
         events.push(match text(tag?)? {
+            _ if fields(&[]).is_foreign() => continue,
             "BlockStored" => Event::Stored(stored(&fields(STORED))?),
             "BlockRemoved" => {
                 let fields = fields(REMOVED);
@@ -118,6 +119,11 @@ impl<'a> Fields<'a> {
 
     fn has(&self, name: &str) -> bool {
         self.get(name).is_some_and(is_something)
+    }
+
+    /// Whether it tells of a store that is not the replica's own.
+    fn is_foreign(&self) -> bool {
+        self.has("ownership") || self.get("locality").and_then(text) == Some("REMOTE")
     }
 
     fn ids(&self) -> Option<Vec<u64>> {
@@ -246,6 +252,18 @@ mod tests {
         ];
         assert_eq!(arrays, expected);
         assert_eq!(maps, expected);
+    }
+
+    #[test]
+    fn another_owners_blocks_are_neither_stored_nor_removed() {
+        let count = |key: &str, value: &str| {
+            let event =
+                |tag| json!({"type": tag, "block_hashes": [1], "medium": "CPU", key: value});
+            events(json!([event("BlockStored"), event("BlockRemoved")])).len()
+        };
+        assert_eq!(count("ownership", "kvcr"), 0);
+        assert_eq!(count("locality", "REMOTE"), 0);
+        assert_eq!(count("locality", "LOCAL"), 2);
     }
 
     #[test]

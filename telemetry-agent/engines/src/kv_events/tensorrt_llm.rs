@@ -7,6 +7,7 @@ use reqwest::Client;
 use serde::Deserialize;
 use serde_json::Value;
 use tracing::{info, warn};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::event::{Block, Event, Stored, Tier};
 use super::{Doubt, KvIndex, MAX_RANKS, Ranks};
@@ -52,11 +53,13 @@ enum Data {
     Unknown,
 }
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(untagged)]
 enum Id {
     Unsigned(u64),
     Signed(i64),
+    /// With the `v2_sha256` hash.
+    Digest(String),
 }
 
 impl From<Id> for u64 {
@@ -64,6 +67,7 @@ impl From<Id> for u64 {
         match id {
             Id::Unsigned(id) => id,
             Id::Signed(id) => id.cast_unsigned(),
+            Id::Digest(digest) => xxh3_64(digest.as_bytes()),
         }
     }
 }
@@ -161,7 +165,7 @@ fn events(data: Data, group: u64) -> Vec<Event> {
         }
         // A removal names no level: the block has left them all.
         Data::Removed { block_hashes } => {
-            let ids = || block_hashes.iter().copied().map(u64::from).collect();
+            let ids = || block_hashes.iter().cloned().map(u64::from).collect();
             Tier::ALL.map(|tier| Event::Removed { ids: ids(), tier: Some(tier), group }).into()
         }
         Data::Updated { block_hash, cache_level: Some(level) } => {
@@ -205,6 +209,18 @@ mod tests {
     fn stored() -> Value {
         let block = |id: u64, token: u32| json!({"block_hash": id, "cache_level": 0, "tokens": [{"token_id": token, "token_extra_id": 0}]});
         json!({"type": "stored", "parent_hash": null, "blocks": [block(FIRST, 1), block(SECOND, 2)]})
+    }
+
+    #[test]
+    fn a_hash_may_be_a_whole_digest() {
+        let index = KvIndex::new(Budget::new(99), |_| {});
+        let block = |id, token| json!({"block_hash": id, "tokens": [{"token_id": token}]});
+        let records = json!([
+            {"event_id": 0, "data": {"type": "stored", "blocks": [block("a1", 1), block("b2", 2)]}},
+            {"event_id": 1, "data": {"type": "removed", "block_hashes": ["b2"]}},
+        ]);
+        apply_all(&index, &mut BTreeMap::new(), serde_json::from_value(records).unwrap());
+        assert_eq!(index.reuse(None, &[1, 2, 3]).unwrap().gpu_tokens, 1);
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! A scraper against simulated replicas, and against a scripted server for what those cannot do.
 
+mod deployments;
 mod engines;
 mod faults;
 mod minimal;
