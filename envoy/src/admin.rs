@@ -50,7 +50,16 @@ impl Admin {
 
     /// The stats whose names start with `prefix`.
     pub(crate) async fn stats(&self, prefix: &str) -> Result<Stats, Error> {
-        let text = self.call(Method::GET, &format!("/stats?filter=%5E{prefix}")).await?;
+        self.query(&format!("filter=%5E{prefix}")).await
+    }
+
+    /// The version of each thing that Envoy has read from a watched file.
+    pub(crate) async fn versions(&self) -> Result<Stats, Error> {
+        self.query("type=TextReadouts").await
+    }
+
+    async fn query(&self, query: &str) -> Result<Stats, Error> {
+        let text = self.call(Method::GET, &format!("/stats?{query}")).await?;
         let pairs = text.lines().filter_map(|line| line.split_once(": "));
         Ok(Stats(pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect()))
     }

@@ -14,6 +14,8 @@ pub(crate) const HOW_TO_GET: &str = "Install Envoy from https://www.envoyproxy.i
 
 pub(crate) struct Binary {
     pub(crate) path: PathBuf,
+    /// The `x` of 1.x.
+    pub(crate) minor: u32,
 }
 
 impl Binary {
@@ -29,7 +31,9 @@ impl Binary {
             Err(error) => return Err(Error::Unusable { path, why: error.to_string() }),
         };
         match version(&banner) {
-            Some((_, number)) if number >= (1, OLDEST_MINOR) => Ok(Self { path }),
+            Some((_, (major, minor))) if (major, minor) >= (1, OLDEST_MINOR) => {
+                Ok(Self { path, minor })
+            }
             Some((version, _)) => Err(Error::TooOld { path, version: version.to_owned() }),
             None => Err(Error::Unusable { path, why: "it prints no Envoy version".to_owned() }),
         }

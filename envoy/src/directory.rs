@@ -12,7 +12,7 @@ use crate::binary::Binary;
 use crate::render::{
     self, BOOTSTRAP, CLUSTERS, ENDPOINTS_PREFIX, FILTER, File, MODULE_PREFIX, RETRIES,
 };
-use crate::{Error, Pool, Spec};
+use crate::{Error, Extras, Pool, Spec};
 
 /// Envoy watches each file separately. Without its admin listener to ask, a pause keeps the order.
 const PAUSE_BETWEEN_FILES: Duration = Duration::from_millis(100);
@@ -34,12 +34,17 @@ pub struct Written {
 /// When Envoy is installed here it tries the new config first, and nothing is written if it
 /// objects: a running Envoy would keep its old config, but could not start again.
 pub async fn write_config(spec: &Spec, dir: &Path) -> Result<Written, Error> {
+    write_config_with(spec, &Extras::default(), dir).await
+}
+
+/// [`write_config`], with the rest of the settings.
+pub async fn write_config_with(spec: &Spec, extras: &Extras, dir: &Path) -> Result<Written, Error> {
     let directory = Directory::create(dir)?;
     let is_update = directory.read(BOOTSTRAP).is_some();
-    let files = directory.files(spec);
+    let files = directory.files(spec, extras);
     if files.iter().any(|file| directory.differs(file)) {
         match Binary::find().await {
-            Ok(binary) => rehearse(&binary, spec).await?,
+            Ok(binary) => rehearse(&binary, spec, extras).await?,
             Err(error) => tracing::warn!("the config was not tried in Envoy: {error}"),
         }
     }
@@ -60,13 +65,19 @@ pub async fn write_config(spec: &Spec, dir: &Path) -> Result<Written, Error> {
 
 /// Has Envoy validate `spec` in a folder of its own. Validation reads no dynamic file, so the same
 /// resources are folded into the bootstrap.
-async fn rehearse(binary: &Binary, spec: &Spec) -> Result<(), Error> {
+async fn rehearse(binary: &Binary, spec: &Spec, extras: &Extras) -> Result<(), Error> {
     let (_cleanup, directory) = Directory::temporary()?;
-    directory.write_all(spec)?;
+    directory.write_all(spec, extras)?;
     let mut bootstrap = directory.json(BOOTSTRAP);
     render::make_static(&mut bootstrap, |watched| directory.resources(watched.file));
     directory.replace(&File::json(BOOTSTRAP, &bootstrap, true))?;
     binary.validate(&directory.bootstrap()).await
+}
+
+/// A file of replicas, and the cluster that watches it.
+pub(crate) struct EndpointFile {
+    pub(crate) cluster: String,
+    pub(crate) name: String,
 }
 
 pub(crate) struct Directory {
@@ -95,16 +106,31 @@ impl Directory {
     }
 
     /// The files that lead from what is here now to `spec`, in order.
-    pub(crate) fn files(&self, spec: &Spec) -> Vec<File> {
-        render::files(spec, &self.path, self.resources(CLUSTERS.file))
+    pub(crate) fn files(&self, spec: &Spec, extras: &Extras) -> Vec<File> {
+        render::files(spec, extras, &self.path, self.resources(CLUSTERS.file))
     }
 
-    pub(crate) fn write_all(&self, spec: &Spec) -> Result<(), Error> {
-        self.files(spec).iter().try_for_each(|file| self.replace(file))
+    pub(crate) fn write_all(&self, spec: &Spec, extras: &Extras) -> Result<(), Error> {
+        self.files(spec, extras).iter().try_for_each(|file| self.replace(file))
     }
 
     pub(crate) fn read(&self, name: &str) -> Option<Vec<u8>> {
         fs::read(self.path.join(name)).ok()
+    }
+
+    /// A file as it is now, to be put back later.
+    pub(crate) fn copy_of(&self, name: &str) -> File {
+        let bytes = self.read(name).unwrap_or_default();
+        File { name: name.to_owned(), bytes, private: true, watched: None }
+    }
+
+    pub(crate) fn endpoint_files(&self) -> Vec<EndpointFile> {
+        let file = |cluster: &Value| {
+            let path = cluster.pointer("/eds_cluster_config/eds_config/path_config_source/path")?;
+            let name = Path::new(path.as_str()?).file_name()?.to_string_lossy().into_owned();
+            Some(EndpointFile { cluster: cluster["name"].as_str()?.to_owned(), name })
+        };
+        self.resources(CLUSTERS.file).iter().filter_map(file).collect()
     }
 
     pub(crate) fn differs(&self, file: &File) -> bool {

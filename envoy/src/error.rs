@@ -56,6 +56,9 @@ pub enum Error {
     /// Envoy would not take some other part of the config.
     #[error("Envoy refused the config: {0}")]
     ConfigRefused(String),
+    /// Envoy has not read a file that it was given. It may, if the file is offered again.
+    #[error("Envoy has not read {0}; it may be out of file descriptors")]
+    NotRead(String),
     /// Envoy exited, or did not get as far as serving.
     #[error("Envoy did not start: {0}")]
     Start(String),

@@ -4,6 +4,8 @@ use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
+use nix::sys::resource::{Resource, getrlimit};
+use serde_json::Value;
 use tempfile::TempDir;
 use tokio::time::{Instant, sleep};
 
@@ -13,9 +15,14 @@ use crate::directory::Directory;
 use crate::port::Port;
 use crate::process::{POLL, Process};
 use crate::render::{CLUSTERS, FILTER, File, LISTENERS, RETRIES, ROUTES, Watched};
-use crate::{Error, Spec};
+use crate::{Error, Extras, Spec};
 
 const UPDATE_LIMIT: Duration = Duration::from_secs(30);
+/// Envoy compiles nothing for a list of replicas.
+const ENDPOINTS_LIMIT: Duration = Duration::from_secs(5);
+
+/// Below this limit on open files, a few thousand streams are too many.
+const FEW_DESCRIPTORS: u64 = 8_192;
 
 /// The filter sends its last decision records on a timer.
 const LAST_RECORDS: Duration = Duration::from_millis(300);
@@ -29,19 +36,50 @@ pub struct Gateway {
     admin: Port,
     /// Holds only config that Envoy has accepted, so that a restart cannot fail on it.
     directory: Directory,
+    /// The fleet in the running filter's own config.
+    seed: Option<Value>,
+    /// A later fleet, which the running filter gets from its agent and a new Envoy must start with.
+    later_seed: Option<Seeded>,
     _cleanup: TempDir,
+}
+
+/// The filter's file, and the fleet in it.
+struct Seeded {
+    file: File,
+    seed: Option<Value>,
 }
 
 impl Gateway {
     /// Starts Envoy and returns once it serves. Either address in `spec` may have port 0.
     pub async fn start(spec: &Spec, workers: Option<NonZeroUsize>) -> Result<Self, Error> {
+        Self::start_with(spec, &Extras::default(), workers).await
+    }
+
+    /// [`Gateway::start`], with the rest of the settings.
+    pub async fn start_with(
+        spec: &Spec,
+        extras: &Extras,
+        workers: Option<NonZeroUsize>,
+    ) -> Result<Self, Error> {
         let binary = Binary::find().await?;
+        warn_of_few_descriptors();
         let traffic = Port::reserve(spec.listen, "--listen")?;
         let admin = Port::reserve(spec.admin, "--envoy-admin")?;
         let (cleanup, directory) = Directory::temporary()?;
-        directory.write_all(&bound(spec, &traffic, &admin))?;
+        directory.write_all(&bound(spec, &traffic, &admin), &run_by(&binary, extras))?;
         let process = launch(&binary, &directory, workers, &admin).await?;
-        Ok(Self { process, binary, workers, traffic, admin, directory, _cleanup: cleanup })
+        let seed = spec.filter.fleet.clone();
+        Ok(Self {
+            process,
+            binary,
+            workers,
+            traffic,
+            admin,
+            directory,
+            seed,
+            later_seed: None,
+            _cleanup: cleanup,
+        })
     }
 
     /// Where clients connect.
@@ -63,9 +101,29 @@ impl Gateway {
     /// Brings the running Envoy to `spec`, keeping its addresses. A part that Envoy refuses stays
     /// as it was while the other parts change; a refused filter outranks other errors.
     pub async fn apply(&mut self, spec: &Spec) -> Result<(), Error> {
+        self.apply_with(spec, &Extras::default()).await
+    }
+
+    /// [`Gateway::apply`], with the rest of the settings.
+    ///
+    /// Any change to the filter's config starts new VMs. So a new fleet alone does not go there
+    /// while the filter has an agent to hear it from.
+    pub async fn apply_with(&mut self, spec: &Spec, extras: &Extras) -> Result<(), Error> {
+        let (mut spec, extras) =
+            (bound(spec, &self.traffic, &self.admin), run_by(&self.binary, extras));
+        let mut files = self.directory.files(&spec, &extras);
+        let seed = std::mem::replace(&mut spec.filter.fleet, self.seed.clone());
+        let is_filter = |file: &File| file.watched == Some(FILTER);
+        let with_old_seed = self.directory.files(&spec, &extras).into_iter().find(is_filter);
+        let only_fleet_differs = with_old_seed.is_some_and(|file| !self.directory.differs(&file));
+        if only_fleet_differs && self.agent_connected().await? {
+            let file = files.extract_if(.., |file| is_filter(file)).next();
+            self.later_seed = file.map(|file| Seeded { file, seed: seed.clone() });
+        }
+
         let mut outcome = Ok(());
         let mut refused = Vec::new();
-        for file in self.directory.files(&bound(spec, &self.traffic, &self.admin)) {
+        for file in files {
             if !self.directory.differs(&file) || refused.contains(&file.name) {
                 continue;
             }
@@ -83,42 +141,73 @@ impl Gateway {
                         if watched == CLUSTERS && !self.directory.has_clusters_for(&spec.pools) {
                             refused.push(ROUTES.file.to_owned());
                         }
+                    } else if watched == FILTER {
+                        (self.seed, self.later_seed) = (seed.clone(), None);
                     }
                 }
             }
         }
         self.directory.remove_unused();
+        self.confirm_endpoints().await?;
         outcome
     }
 
     /// Replaces a watched file, and puts the old one back unless Envoy accepts it.
     async fn offer(&self, watched: Watched, file: &File) -> Result<Option<Error>, Error> {
-        let bytes = self.directory.read(&file.name).unwrap_or_default();
-        let old = File { name: file.name.clone(), bytes, private: true, watched: None };
+        let old = self.directory.copy_of(&file.name);
         let before = self.process.admin.stats(watched.stats).await?;
         self.process.complaints.take();
         self.directory.replace(file)?;
-        let accepted = self.verdict(watched, refusals(&before, watched)).await;
+        let accepted = self.verdict(watched, &before).await;
         if !matches!(accepted, Ok(true)) {
             self.directory.replace(&old)?;
         }
         Ok(if accepted? { None } else { Some(refusal(&self.process, watched).await) })
     }
 
-    async fn verdict(&self, watched: Watched, earlier_refusals: u64) -> Result<bool, Error> {
+    async fn verdict(&self, watched: Watched, before: &Stats) -> Result<bool, Error> {
         let version = self.directory.version(watched.file);
         let deadline = Instant::now() + UPDATE_LIMIT;
         while Instant::now() < deadline {
             let stats = self.process.admin.stats(watched.stats).await?;
+            let has_grown = |counter| {
+                let name = format!("{}.{counter}", watched.stats);
+                stats.number(&name) > before.number(&name)
+            };
             if running_version(&stats, watched) == version {
                 return Ok(true);
             }
-            if refusals(&stats, watched) > earlier_refusals {
+            if has_grown("update_rejected") {
                 return Ok(false);
+            }
+            if has_grown("update_failure") {
+                break;
             }
             sleep(POLL).await;
         }
-        Err(Error::Admin(format!("it has not read {} after {UPDATE_LIMIT:?}", watched.file)))
+        Err(Error::NotRead(watched.file.to_owned()))
+    }
+
+    /// Waits for each pool to have the replicas in its file. Envoy tries a file only when it is
+    /// replaced, so one that it has missed is written again.
+    async fn confirm_endpoints(&self) -> Result<(), Error> {
+        let mut unread = self.directory.endpoint_files();
+        let deadline = Instant::now() + ENDPOINTS_LIMIT;
+        loop {
+            let versions = self.process.admin.versions().await?;
+            unread.retain(|file| {
+                let running = versions.text(&format!("cluster.{}.version_text", file.cluster));
+                running != self.directory.version(&file.name)
+            });
+            let Some(first) = unread.first() else { return Ok(()) };
+            if Instant::now() >= deadline {
+                for file in &unread {
+                    self.directory.replace(&self.directory.copy_of(&file.name))?;
+                }
+                return Err(Error::NotRead(first.name.clone()));
+            }
+            sleep(POLL).await;
+        }
     }
 
     /// Waits until Envoy has died, and says how.
@@ -128,8 +217,17 @@ impl Gateway {
 
     /// Starts a new Envoy in place of a dead one, with the same addresses and config.
     pub async fn restart(&mut self) -> Result<(), Error> {
+        if let Some(Seeded { file, seed }) = self.later_seed.take() {
+            self.directory.replace(&file)?;
+            self.seed = seed;
+        }
         self.process = launch(&self.binary, &self.directory, self.workers, &self.admin).await?;
         Ok(())
+    }
+
+    /// Has `/readyz` answer 503 from now on, while requests are still served.
+    pub async fn fail_readiness(&self) -> Result<(), Error> {
+        self.process.admin.post("/healthcheck/fail").await
     }
 
     /// Closes the port, gives running requests up to `drain` to finish, and ends Envoy.
@@ -141,6 +239,22 @@ impl Gateway {
 
 fn bound(spec: &Spec, traffic: &Port, admin: &Port) -> Spec {
     Spec { listen: traffic.address, admin: admin.address, ..spec.clone() }
+}
+
+fn run_by(binary: &Binary, extras: &Extras) -> Extras {
+    Extras { envoy_minor: Some(binary.minor), ..extras.clone() }
+}
+
+/// Envoy raises its own limit as far as the hard one, which it inherits from this process.
+fn warn_of_few_descriptors() {
+    if let Ok((_, limit)) = getrlimit(Resource::RLIMIT_NOFILE)
+        && limit < FEW_DESCRIPTORS
+    {
+        tracing::warn!(
+            "Envoy may open only {limit} files, and each running request takes two; raise the hard \
+             limit (`ulimit -Hn`, or LimitNOFILE in systemd) to {FEW_DESCRIPTORS} or more"
+        );
+    }
 }
 
 /// Envoy calls itself ready even when it has refused a dynamic file, so each one is checked.
@@ -163,11 +277,6 @@ async fn launch(
 
 fn running_version(stats: &Stats, watched: Watched) -> &str {
     stats.text(&format!("{}.version_text", watched.stats))
-}
-
-fn refusals(stats: &Stats, watched: Watched) -> u64 {
-    let count = |name| stats.number(&format!("{}.{name}", watched.stats));
-    count("update_rejected") + count("update_failure")
 }
 
 async fn refusal(process: &Process, watched: Watched) -> Error {

@@ -1,13 +1,14 @@
 //! What a gateway should do, free of Envoy's vocabulary. These types hold credentials, so none of
 //! them implements `Debug`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use crate::Module;
 
-/// The paths that are forwarded unless the config lists others. `*` stands for one segment.
+/// The paths of the standard APIs. `*` stands for one segment.
 pub const INFERENCE_PATHS: [&str; 18] = [
     "/v1/chat/completions",
     "/v1/completions",
@@ -28,6 +29,40 @@ pub const INFERENCE_PATHS: [&str; 18] = [
     "/v2/models/*/versions/*/generate",
     "/v2/models/*/versions/*/generate_stream",
 ];
+
+/// The engines' own inference routes. None of them changes an engine's state.
+const ENGINE_PATHS: [&str; 24] = [
+    "/v1/realtime",
+    "/v1/chat/completions/batch",
+    "/generate",
+    "/inference/v1/generate",
+    "/completion",
+    "/infill",
+    "/api/chat",
+    "/api/generate",
+    "/embedding",
+    "/encode",
+    "/pooling",
+    "/v2/embed",
+    "/classify",
+    "/v1/classify",
+    "/score",
+    "/rerank",
+    "/reranking",
+    "/v1/reranking",
+    "/v2/rerank",
+    "/tokenize",
+    "/v1/tokenize",
+    "/detokenize",
+    "/v1/detokenize",
+    "/apply-template",
+];
+
+/// The paths that are forwarded unless the config lists others: [`INFERENCE_PATHS`], and the
+/// engines' own routes for the same work.
+pub fn default_paths() -> impl Iterator<Item = &'static str> {
+    INFERENCE_PATHS.into_iter().chain(ENGINE_PATHS)
+}
 
 /// One gateway.
 #[derive(Clone, PartialEq)]
@@ -56,6 +91,28 @@ pub struct Spec {
     pub access_log: Option<PathBuf>,
     /// The filter.
     pub filter: Filter,
+}
+
+/// The rest of a gateway's settings, all off by default.
+#[derive(Clone, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Extras {
+    /// The origins that browsers may call from, or `*`.
+    pub cors_origins: Vec<String>,
+    /// How long a replica may send nothing before its request is ended.
+    pub idle_timeout: Option<Duration>,
+    /// Where to send traces, by OTLP.
+    pub collector: Option<Service>,
+    /// By pool id, the replicas that Envoy's own balancing leaves out. The filter can still name one.
+    pub cordoned: BTreeMap<String, BTreeSet<SocketAddr>>,
+    /// The `x` of Envoy 1.x, when we run it ourselves.
+    pub(crate) envoy_minor: Option<u32>,
+}
+
+impl Extras {
+    pub(crate) fn is_cordoned(&self, pool: &Pool, endpoint: &Endpoint) -> bool {
+        self.cordoned.get(&pool.id).is_some_and(|addresses| addresses.contains(&endpoint.address))
+    }
 }
 
 /// The names of the headers that steer a request.

@@ -40,6 +40,9 @@ pub(crate) struct Args {
     /// How long running requests get to finish after Ctrl-C or SIGTERM
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = humantime::parse_duration)]
     drain_timeout: Duration,
+    /// How long to go on serving after such a signal, with /readyz failing, before the port closes
+    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = humantime::parse_duration)]
+    drain_delay: Duration,
     #[command(flatten)]
     own_agent: AgentFlags,
 }
@@ -71,8 +74,13 @@ pub(crate) async fn run(args: Args) -> anyhow::Result<()> {
     println!("ready");
     stop.await;
     tracing::info!("draining; a second signal stops at once");
+    let drain = async {
+        stack.fail_readiness();
+        tokio::time::sleep(args.drain_delay).await;
+        stack.drain(args.drain_timeout).await;
+    };
     tokio::select! {
-        () = stack.drain(args.drain_timeout) => {}
+        () = drain => {}
         () = terminated() => {}
     }
     Ok(())

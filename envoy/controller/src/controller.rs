@@ -5,13 +5,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 use warmroute_config::watch::{Contents, FileWatch};
-use warmroute_core::fleet::Fleet;
-use warmroute_envoy::{Error, Gateway, Spec};
+use warmroute_envoy::{Error, Gateway};
 
 use crate::feeds::Feeds;
-use crate::plan::{self, Plan};
+use crate::plan::{self, Offer, Plan};
 use crate::setup::{FilterSource, Setup};
 
 const FILE_POLL: Duration = Duration::from_millis(100);
@@ -25,11 +25,13 @@ pub(crate) struct Controller {
     setup: Setup,
     feeds: Feeds,
     plan: Plan,
-    /// The fleet in the filter's own config. Changing it restarts the filter, so it follows the
-    /// pools and the config but not each replica that comes or goes: the agent sends those.
-    seed: Arc<Fleet>,
     /// What Envoy was last offered; `None` when it must be offered again.
-    offered: Option<Spec>,
+    offered: Option<Offer>,
+    /// Why it must be, as last logged.
+    delay_cause: Option<String>,
+    key_warnings: Vec<String>,
+    /// Told when the gateway should stop being ready.
+    pub(crate) leaving: Arc<Notify>,
     filter: FilterSource,
     filter_file: FileWatch,
     certificate_files: Vec<PathBuf>,
@@ -46,19 +48,21 @@ impl Controller {
         workers: Option<NonZeroUsize>,
     ) -> anyhow::Result<Self> {
         let config = feeds.config.borrow_and_update().clone();
-        let seed = feeds.fleet.borrow_and_update().clone();
+        let fleet = feeds.fleet.borrow_and_update().clone();
         let filter_file = FileWatch::new(Contents::read(filter.file()));
         let certificate_files = plan::certificate_files(&config);
         let certificates = FileWatch::new(Contents::read(&certificate_files));
         let plan = Plan::new(&setup, &config, filter.load()?)?;
-        let spec = plan.spec(&seed, &seed);
+        let offer = plan.offer(&fleet);
         Ok(Self {
-            gateway: Gateway::start(&spec, workers).await?,
-            offered: Some(spec),
+            gateway: Gateway::start_with(&offer.spec, &offer.extras, workers).await?,
+            offered: Some(offer),
+            delay_cause: None,
+            key_warnings: Vec::new(),
+            leaving: Arc::default(),
             setup,
             feeds,
             plan,
-            seed,
             filter,
             filter_file,
             certificate_files,
@@ -74,6 +78,7 @@ impl Controller {
             tokio::select! {
                 biased;
                 how = self.gateway.exited() => self.restart(&how).await,
+                () = self.leaving.notified() => self.fail_readiness().await,
                 Ok(()) = self.feeds.config.changed() => self.reload().await,
                 Ok(()) = self.feeds.fleet.changed() => self.follow_fleet().await,
                 () = sleep(FILE_POLL) => {}
@@ -92,6 +97,12 @@ impl Controller {
         }
     }
 
+    async fn fail_readiness(&self) {
+        if let Err(error) = self.gateway.fail_readiness().await {
+            tracing::warn!("/readyz does not show that the gateway is stopping: {error}");
+        }
+    }
+
     async fn reload(&mut self) {
         sleep(SETTLE).await;
         let config = self.feeds.config.borrow_and_update().clone();
@@ -99,9 +110,8 @@ impl Controller {
         self.certificates = FileWatch::new(Contents::read(&self.certificate_files));
         match Plan::new(&self.setup, &config, self.plan.module().clone()) {
             Ok(plan) => {
-                self.seed = self.feeds.fleet.borrow().clone();
                 let old = std::mem::replace(&mut self.plan, plan);
-                self.plan.keep_credentials_from(&old, &self.seed);
+                self.plan.keep_credentials_from(&old, &self.feeds.fleet.borrow());
                 self.follow_fleet().await;
             }
             Err(error) => tracing::error!("{error:#}; the previous config keeps serving"),
@@ -109,10 +119,20 @@ impl Controller {
     }
 
     pub(crate) async fn follow_fleet(&mut self) {
-        if let Err(error) = self.offer().await {
-            let error = anyhow::Error::new(error);
-            tracing::error!("{error:#}; the previous config keeps serving");
+        let error =
+            self.offer().await.err().map(|error| format!("{:#}", anyhow::Error::new(error)));
+        let is_delayed = self.offered.is_none();
+        match (&error, self.delay_cause.take()) {
+            (Some(error), logged) if is_delayed && logged.as_ref() != Some(error) => {
+                tracing::error!("{error}; the change will be offered until Envoy takes it");
+            }
+            (Some(error), _) if !is_delayed => {
+                tracing::error!("{error}; the previous config keeps serving");
+            }
+            (None, Some(_)) => tracing::info!("Envoy has taken the change"),
+            _ => {}
         }
+        self.delay_cause = error.filter(|_| is_delayed);
     }
 
     async fn swap_filter(&mut self) {
@@ -123,7 +143,6 @@ impl Controller {
         };
         let sha256 = module.sha256().to_owned();
         let previous = self.plan.swap_module(module);
-        self.seed = self.feeds.fleet.borrow().clone();
         match self.offer().await {
             // A refusal of some other part was reported when that part changed.
             Ok(()) | Err(Error::ConfigRefused(_)) => tracing::info!(sha256, "swapped the filter"),
@@ -137,23 +156,29 @@ impl Controller {
 
     async fn offer(&mut self) -> Result<(), Error> {
         let fleet = self.feeds.fleet.borrow_and_update().clone();
-        let same_pools =
-            fleet.pools.iter().map(|p| &p.id).eq(self.seed.pools.iter().map(|p| &p.id));
-        if !same_pools || fleet.settings != self.seed.settings {
-            self.seed = fleet.clone();
+        // With an agent of its own, the two configs differ only for a moment after an edit.
+        if !self.setup.owns_agent {
+            self.warn_of_keys(self.plan.keys().mismatches(&fleet.settings.queue));
         }
-        let spec = self.plan.spec(&fleet, &self.seed);
-        if self.offered.as_ref() == Some(&spec) {
+        let offer = self.plan.offer(&fleet);
+        if self.offered.as_ref() == Some(&offer) {
             return Ok(());
         }
-        let outcome = self.gateway.apply(&spec).await;
-        if matches!(outcome, Err(Error::Admin(_) | Error::Write { .. })) {
+        let outcome = self.gateway.apply_with(&offer.spec, &offer.extras).await;
+        if matches!(outcome, Err(Error::Admin(_) | Error::NotRead(_) | Error::Write { .. })) {
             self.offered = None;
             sleep(10 * FILE_POLL).await;
         } else {
-            self.offered = Some(spec);
+            self.offered = Some(offer);
         }
         outcome
+    }
+
+    fn warn_of_keys(&mut self, warnings: Vec<String>) {
+        for warning in warnings.iter().filter(|warning| !self.key_warnings.contains(warning)) {
+            tracing::warn!("{warning}");
+        }
+        self.key_warnings = warnings;
     }
 
     async fn restart(&mut self, how: &str) {

@@ -7,6 +7,7 @@ mod address;
 mod controller;
 mod export;
 mod feeds;
+mod keys;
 mod plan;
 mod setup;
 mod stack;

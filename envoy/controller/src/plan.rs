@@ -1,22 +1,36 @@
 //! Turns a config and a fleet into Envoy's [`Spec`].
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use warmroute_config::{Backend, ClientTls, Config, Identity, Source};
+use warmroute_config::{Backend, ClientTls, Collector, Config, Gateway, Identity, Source};
 use warmroute_core::fleet::{Fleet, Pool, Replica, Role, pool_id};
 use warmroute_core::headers;
 use warmroute_core::scan::classify;
-use warmroute_envoy::{self as envoy, INFERENCE_PATHS, Module, Spec};
+use warmroute_envoy::{self as envoy, Extras, INFERENCE_PATHS, Module, Spec, default_paths};
 
 use crate::address::HostPort;
+use crate::keys::Keys;
 use crate::setup::Setup;
+
+/// A semantic router takes these for a client's identity.
+const ROUTERS_IDENTITY_HEADERS: [&str; 4] =
+    ["x-authz-user-id", "x-authz-user-groups", "x-authz-team-id", "x-authz-tenant-id"];
+
+/// All that Envoy is told.
+#[derive(PartialEq)]
+pub(crate) struct Offer {
+    pub(crate) spec: Spec,
+    pub(crate) extras: Extras,
+}
 
 /// A config with its certificates read, so that following membership needs no more I/O.
 pub(crate) struct Plan {
     base: Spec,
+    extras: Extras,
+    keys: Keys,
     /// By pool id.
     backends: HashMap<String, Vec<RefAccess>>,
     /// The pools with a broken ref, whose replicas may need credentials that were not loaded.
@@ -45,7 +59,13 @@ impl Plan {
         }
         let broken = config.models.iter().filter(|model| model.skipped.iter().any(|it| it.broken));
         let broken = broken.map(|model| pool_id(&model.name)).collect();
-        Ok(Self { base: base_spec(setup, config, module)?, backends, broken })
+        Ok(Self {
+            base: base_spec(setup, config, module)?,
+            extras: extras(config),
+            keys: Keys::new(config),
+            backends,
+            broken,
+        })
     }
 
     pub(crate) fn module(&self) -> &Module {
@@ -83,12 +103,20 @@ impl Plan {
         by_address.or_else(|| backends.iter().find(by_name))
     }
 
-    /// Envoy's clusters follow `fleet`. The filter starts from `seed`.
-    pub(crate) fn spec(&self, fleet: &Fleet, seed: &Fleet) -> Spec {
+    pub(crate) fn keys(&self) -> &Keys {
+        &self.keys
+    }
+
+    /// Envoy's clusters follow `fleet`, and a new filter starts from it.
+    pub(crate) fn offer(&self, fleet: &Fleet) -> Offer {
         let mut spec = self.base.clone();
         spec.pools = fleet.pools.iter().map(|pool| self.pool(pool)).collect();
-        spec.filter.fleet = serde_json::to_value(seed).ok();
-        spec
+        spec.filter.fleet = serde_json::to_value(fleet).ok();
+        spec.api_keys = self.keys.accepted(&fleet.settings.queue);
+        let mut extras = self.extras.clone();
+        extras.cordoned =
+            fleet.pools.iter().map(|pool| (pool.id.clone(), cordoned(pool))).collect();
+        Offer { spec, extras }
     }
 
     fn pool(&self, pool: &Pool) -> envoy::Pool {
@@ -97,8 +125,8 @@ impl Plan {
         let is_guarded = self.broken.contains(&pool.id)
             || backends.any(|access| access.token.is_some() || access.tls.is_some());
         // What Envoy does not know it cannot choose, even when the filter fails open.
-        let serving = pool.replicas.iter().filter(|r| r.role != Role::Prefill && !r.cordoned);
-        let some_take_name = serving.clone().any(|replica| takes_a_name(pool, replica));
+        let serving = pool.replicas.iter().filter(|replica| replica.role != Role::Prefill);
+        let some_take_name = serving.clone().any(|it| !it.cordoned && takes_a_name(pool, it));
         for replica in serving {
             let Ok(address) = replica.endpoint.parse() else { continue };
             let access = self.access(pool, replica);
@@ -114,7 +142,9 @@ impl Plan {
             } else {
                 self.unserved_paths(replica)
             };
-            endpoint.weight = endpoint.weight.saturating_add(replica.weight);
+            if !replica.cordoned {
+                endpoint.weight = endpoint.weight.saturating_add(replica.weight);
+            }
         }
         envoy::Pool { id: pool.id.clone(), endpoints: endpoints.into_values().collect() }
     }
@@ -142,6 +172,12 @@ impl RefAccess {
             tls: backend.tls.as_ref().map(upstream_tls).transpose()?,
         })
     }
+}
+
+/// These stay in the cluster, for requests that name a response stored there.
+fn cordoned(pool: &Pool) -> BTreeSet<SocketAddr> {
+    let replicas = pool.replicas.iter().filter(|replica| replica.cordoned);
+    replicas.filter_map(|replica| replica.endpoint.parse().ok()).collect()
 }
 
 /// Whether `replica` accepts one of its pool's names, as far as is known.
@@ -173,6 +209,9 @@ fn base_spec(setup: &Setup, config: &Config, module: Module) -> anyhow::Result<S
         semantic_router = Some(envoy::Service { host, port, tls: None });
         // The router behind this listener is the only one that may choose the model.
         stripped.push(headers::SELECTED_MODEL);
+        if !config.routing.queue.trust_tenant_headers {
+            stripped.extend(ROUTERS_IDENTITY_HEADERS);
+        }
     }
     let agents =
         setup.agents.iter().map(|address| agent_service(address, setup.owns_agent, config));
@@ -181,8 +220,8 @@ fn base_spec(setup: &Setup, config: &Config, module: Module) -> anyhow::Result<S
         listen: setup.listen,
         admin: setup.envoy_admin,
         tls: gateway.tls.as_ref().map(key_pair).transpose()?,
-        api_keys: gateway.api_keys.iter().map(|key| key.expose().to_owned()).collect(),
-        paths: gateway.paths.clone().unwrap_or_else(|| INFERENCE_PATHS.map(String::from).to_vec()),
+        api_keys: Vec::new(),
+        paths: paths(&config.gateway),
         headers: envoy::Headers {
             destination: headers::DESTINATION,
             pool: headers::POOL,
@@ -199,6 +238,31 @@ fn base_spec(setup: &Setup, config: &Config, module: Module) -> anyhow::Result<S
             fleet: None,
         },
     })
+}
+
+fn paths(gateway: &Gateway) -> Vec<String> {
+    let mut paths = match &gateway.paths {
+        Some(listed) => listed.clone(),
+        // A router does not know the engines' own routes, which would be a way round its rules.
+        None if gateway.semantic_router.is_some() => INFERENCE_PATHS.map(String::from).into(),
+        None => default_paths().map(String::from).collect(),
+    };
+    paths.extend_from_slice(&gateway.extra_paths);
+    paths
+}
+
+fn extras(config: &Config) -> Extras {
+    let service = |collector: &Collector| {
+        let tls =
+            envoy::UpstreamTls { trust: envoy::Trust::System, server_name: None, identity: None };
+        let tls = collector.tls.then(|| named(tls, &collector.host));
+        envoy::Service { host: collector.host.clone(), port: collector.port, tls }
+    };
+    let mut extras = Extras::default();
+    extras.cors_origins = config.gateway.cors_origins.clone();
+    extras.idle_timeout = config.gateway.idle_timeout;
+    extras.collector = config.gateway.collector.as_ref().map(service);
+    extras
 }
 
 fn agent_service(

@@ -2,9 +2,11 @@
 
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use tokio::sync::Notify;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::AbortOnDropHandle;
 use warmroute_agent::Running;
@@ -56,6 +58,7 @@ pub struct Stack {
     envoy_admin: SocketAddr,
     agent: Option<Running>,
     following: DropGuard,
+    leaving: Arc<Notify>,
     controller: AbortOnDropHandle<Gateway>,
 }
 
@@ -96,11 +99,12 @@ impl Stack {
         controller.follow_fleet().await;
         let (traffic, envoy_admin) =
             (controller.gateway.traffic_address(), controller.gateway.admin_address());
+        let leaving = Arc::clone(&controller.leaving);
         let controller = AbortOnDropHandle::new(tokio::spawn(async move {
             stop.run_until_cancelled(controller.run()).await;
             controller.gateway
         }));
-        Ok(Self { traffic, scheme, envoy_admin, agent, following, controller })
+        Ok(Self { traffic, scheme, envoy_admin, agent, following, leaving, controller })
     }
 
     /// Where clients connect.
@@ -121,6 +125,11 @@ impl Stack {
     /// Its own agent, unless it joined others.
     pub fn agent(&self) -> Option<&Running> {
         self.agent.as_ref()
+    }
+
+    /// Has `/readyz` answer 503, so that a load balancer moves away. Requests are still served.
+    pub fn fail_readiness(&self) {
+        self.leaving.notify_one();
     }
 
     /// Gives running requests up to `limit` to finish. The agent goes last, to get their records.

@@ -1,4 +1,4 @@
-//! Clusters and their endpoints: one per pool, one per agent, and the semantic router's.
+//! Clusters and their endpoints: one per pool, and one per gRPC server.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -10,9 +10,10 @@ use super::{
     ENDPOINTS_PREFIX, File, extension, file_source, fingerprint, host_and_port, socket_address,
     tls, typed,
 };
-use crate::{Endpoint, Pool, Service, Spec};
+use crate::{Endpoint, Extras, Pool, Service, Spec};
 
 pub(super) const SEMANTIC_ROUTER: &str = "semantic_router";
+pub(super) const COLLECTOR: &str = "trace_collector";
 /// The metadata namespace that Envoy's subset balancer reads.
 pub(super) const SUBSETS: &str = "envoy.lb";
 
@@ -30,12 +31,12 @@ pub(super) fn agent_name(index: usize) -> String {
 }
 
 /// Every cluster, and the endpoint files that they name.
-pub(super) fn all(spec: &Spec, dir: &Path) -> (Vec<Value>, Vec<File>) {
+pub(super) fn all(spec: &Spec, extras: &Extras, dir: &Path) -> (Vec<Value>, Vec<File>) {
     let mut clusters = Vec::new();
     let mut files = Vec::new();
     for pool in &spec.pools {
         let mut cluster = pool_cluster(pool, spec.headers.destination);
-        let endpoints = pool_endpoints(pool);
+        let endpoints = pool_endpoints(pool, extras);
         if files.len() < WATCHED_POOLS {
             // A cluster whose TLS settings change gets a new file, so the old cluster never sees
             // an endpoint that it would reach in the clear.
@@ -54,6 +55,7 @@ pub(super) fn all(spec: &Spec, dir: &Path) -> (Vec<Value>, Vec<File>) {
     clusters.extend(agents.map(|(index, agent)| grpc_cluster(&agent_name(index), agent)));
     clusters
         .extend(spec.semantic_router.iter().map(|router| grpc_cluster(SEMANTIC_ROUTER, router)));
+    clusters.extend(extras.collector.iter().map(|collector| grpc_cluster(COLLECTOR, collector)));
     (clusters, files)
 }
 
@@ -165,13 +167,20 @@ fn tls_socket(endpoint: &Endpoint) -> Option<(String, Value)> {
     Some((fingerprint(&socket), socket))
 }
 
-fn pool_endpoints(pool: &Pool) -> Value {
+fn pool_endpoints(pool: &Pool, extras: &Extras) -> Value {
     let paths = pool.partly_served_paths();
     let (usual, last_resort): (Vec<_>, Vec<_>) =
         pool.endpoints.iter().partition(|endpoint| endpoint.weight > 0);
     let tiers = [usual, last_resort].into_iter().filter(|tier| !tier.is_empty());
+    let entry = |endpoint| {
+        let mut entry = lb_endpoint(endpoint, &paths);
+        if extras.is_cordoned(pool, endpoint) {
+            entry["health_status"] = "DRAINING".into();
+        }
+        entry
+    };
     let tiers = tiers.enumerate().map(|(priority, tier)| {
-        let endpoints: Vec<_> = tier.into_iter().map(|e| lb_endpoint(e, &paths)).collect();
+        let endpoints: Vec<_> = tier.into_iter().map(entry).collect();
         json!({ "priority": priority, "locality": {}, "lb_endpoints": endpoints })
     });
     json!({

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::{Watched, clusters, extension, file_source, type_url, typed};
-use crate::Spec;
+use crate::{Extras, Spec};
 
 /// The filter's name in the chain, and its `vm_id`. Shared data outlives a swap only because the
 /// id stays the same.
@@ -16,8 +16,8 @@ const MESSAGE: &str = "filters.http.wasm.v3.Wasm";
 /// in one VM.
 pub(super) const RETRIES: &str = "warmroute_retries";
 
-pub(super) fn extension_config(spec: &Spec, module: &Path) -> Value {
-    plugin(NAME, module, &plugin_config(spec), !spec.filter.header_only)
+pub(super) fn extension_config(spec: &Spec, extras: &Extras, module: &Path) -> Value {
+    plugin(NAME, module, &plugin_config(spec, extras), !spec.filter.header_only)
 }
 
 pub(super) fn retries_config(module: &Path) -> Value {
@@ -55,7 +55,7 @@ fn plugin(name: &str, module: &Path, config: &Value, pauses: bool) -> Value {
     typed("config.core.v3.TypedExtensionConfig", extension(name, MESSAGE, config))
 }
 
-fn plugin_config(spec: &Spec) -> Value {
+fn plugin_config(spec: &Spec, extras: &Extras) -> Value {
     let filter = &spec.filter;
     let mut config = json!({
         "agents": Vec::from_iter((0..spec.agents.len()).map(clusters::agent_name)),
@@ -63,7 +63,7 @@ fn plugin_config(spec: &Spec) -> Value {
         "header_only": filter.header_only,
         "pauses": true,
         "retries": true,
-        "filter_state": spec.access_log.is_some(),
+        "filter_state": spec.access_log.is_some() || extras.collector.is_some(),
         "paths": spec.paths,
     });
     if let Some(token) = &filter.agent_token {

@@ -5,26 +5,34 @@ use std::net::SocketAddr;
 use std::path::Path;
 
 use serde_json::{Value, json};
+use warmroute_core::headers;
 
 use super::{
-    FILTER, RETRIES, ROUTES, clusters, extension, file_source, filter, routes, socket_address, tls,
-    typed,
+    FILTER, RETRIES, ROUTES, access, clusters, errors, extension, file_source, filter, reporting,
+    routes, socket_address, switched_off, tls, typed,
 };
-use crate::Spec;
+use crate::{Extras, Spec};
 
 /// The listener's name, and the prefix of its HTTP stats.
 pub(crate) const LISTENER: &str = "traffic";
 pub(super) const TOKEN: &str = "token";
-pub(super) const API_KEYS: &str = "api_keys";
+pub(super) const DRAINING: &str = "draining";
 pub(super) const SEMANTIC_ROUTER: &str = "semantic_router";
 
 /// The filter holds at most 32 MiB of a body. The rest is room for the read that crosses that mark,
 /// since Envoy answers 413 above this.
-const BUFFER_BYTES: u32 = 40 << 20;
+pub(super) const BODY_BYTES: u32 = 40 << 20;
+/// How much of a reply waits for a slow client before Envoy stops reading from the replica.
+const REPLY_BYTES: u32 = 1 << 20;
+/// The first Envoy whose filters may hold more of a body than the connection's buffer.
+const SEPARATE_BUFFERS_MINOR: u32 = 37;
+const STALLED_READER_MS: u32 = 300_000;
 
-pub(super) fn traffic(spec: &Spec, dir: &Path) -> Value {
+pub(super) fn traffic(spec: &Spec, extras: &Extras, dir: &Path) -> Value {
+    let has_separate_buffers = extras.envoy_minor >= Some(SEPARATE_BUFFERS_MINOR);
+    let buffer_bytes = if has_separate_buffers { REPLY_BYTES } else { BODY_BYTES };
     let strip = spec.headers.stripped.iter().map(|name| json!({ "remove": name }));
-    let manager = json!({
+    let mut manager = json!({
         "rds": { "route_config_name": routes::NAME, "config_source": file_source(dir, ROUTES.file) },
         "http_filters": http_filters(spec, dir),
         // Runs before routing and every filter, whatever state the wasm VM is in.
@@ -45,20 +53,45 @@ pub(super) fn traffic(spec: &Spec, dir: &Path) -> Value {
         // These bound the upload alone. A reply may take as long as it likes.
         "request_headers_timeout": "60s",
         "request_timeout": "600s",
-        "http_protocol_options": { "accept_http_10": true, "default_host_for_http_10": "warmroute" },
+        // The engines take up to 64 KiB, and Envoy by default 60.
+        "max_request_headers_kb": 96,
+        "http_protocol_options": {
+            "accept_http_10": true,
+            "default_host_for_http_10": "warmroute",
+            // Java's clients offer h2c or TLS unasked. Only a WebSocket is meant.
+            "ignore_http_11_upgrade": [{ "safe_regex": { "regex": "[^wW].*" } }],
+        },
+        // A semantic router waits for a whole body, which a WebSocket never has.
+        "upgrade_configs": [{ "upgrade_type": "websocket", "enabled": spec.semantic_router.is_none() }],
         // On HTTP/2 the stream's window is also its buffer limit.
         "http2_protocol_options": {
-            "initial_stream_window_size": BUFFER_BYTES,
-            "initial_connection_window_size": BUFFER_BYTES,
+            "initial_stream_window_size": buffer_bytes,
+            "initial_connection_window_size": BODY_BYTES,
         },
-        "local_reply_config": local_replies(),
-        "access_log": Vec::from_iter(spec.access_log.as_deref().map(access_log)),
+        "local_reply_config": errors::local_replies(),
+        "access_log": Vec::from_iter(spec.access_log.as_deref().map(reporting::access_log)),
     });
+    if extras.collector.is_some() {
+        reporting::add_tracing(&mut manager, extras);
+    }
     let mut listener = listener(spec.listen, manager);
+    listener["per_connection_buffer_limit_bytes"] = buffer_bytes.into();
+    // Someone else's Envoy may be running, and cannot change the options of a bound socket.
+    if cfg!(target_os = "linux") && extras.envoy_minor.is_some() {
+        listener["socket_options"] = json!([stalled_reader_limit()]);
+    }
     if let Some(pair) = &spec.tls {
         listener["filter_chains"][0]["transport_socket"] = tls::downstream(pair);
     }
     typed("config.listener.v3.Listener", listener)
+}
+
+/// Has Linux close a connection whose client takes nothing of what waits for it. Envoy's own idle
+/// time-outs cannot tell that from a replica that is still computing.
+fn stalled_reader_limit() -> Value {
+    const IPPROTO_TCP: u8 = 6;
+    const TCP_USER_TIMEOUT: u8 = 18;
+    json!({ "level": IPPROTO_TCP, "name": TCP_USER_TIMEOUT, "int_value": STALLED_READER_MS })
 }
 
 /// A listener that sends everything to `cluster`.
@@ -92,21 +125,22 @@ fn listener(address: SocketAddr, mut manager: Value) -> Value {
         "enable_reuse_port": false,
         // LLM clients hold few connections for long, so chance would load the workers unevenly.
         "connection_balance_config": { "exact_balance": {} },
-        "per_connection_buffer_limit_bytes": BUFFER_BYTES,
+        "per_connection_buffer_limit_bytes": BODY_BYTES,
         "filter_chains": [{ "filters": [manager] }],
     })
 }
 
 fn http_filters(spec: &Spec, dir: &Path) -> Vec<Value> {
-    let mut api_keys = extension(API_KEYS, "filters.http.api_key_auth.v3.ApiKeyAuth", json!({}));
-    // The route table turns it on when there are keys.
-    api_keys["disabled"] = true.into();
+    let draining = json!({ "pass_through_mode": true });
+    let draining = extension(DRAINING, "filters.http.health_check.v3.HealthCheck", draining);
     let wasm = filter::discovered(filter::NAME, dir, FILTER);
-    let semantic_router = spec.semantic_router.as_ref().map(|_| semantic_router());
-    [Some(api_keys), semantic_router, Some(wasm), Some(router(&upstream_filters(dir)))]
-        .into_iter()
-        .flatten()
-        .collect()
+    let mut filters =
+        Vec::from_iter(spec.access_log.is_some().then(reporting::printable_id_filter));
+    filters.push(switched_off(draining));
+    filters.extend(access::filters());
+    filters.extend(spec.semantic_router.is_some().then(semantic_router));
+    filters.extend([wasm, router(&upstream_filters(dir))]);
+    filters
 }
 
 /// These run once the replica is chosen, and again on a retry. They are the router's and not each
@@ -131,55 +165,8 @@ fn semantic_router() -> Value {
         "grpc_service": { "envoy_grpc": { "cluster_name": clusters::SEMANTIC_ROUTER } },
         "processing_mode": { "request_body_mode": "BUFFERED", "response_body_mode": "BUFFERED" },
         "allow_mode_override": true,
+        "forward_rules": { "disallowed_headers": { "patterns": [{ "exact": headers::KEY_DIGEST }] } },
         "message_timeout": "300s",
     });
     extension(SEMANTIC_ROUTER, "filters.http.ext_proc.v3.ExternalProcessor", fields)
-}
-
-pub(super) fn openai_error(message: &str, kind: &str, code: &str) -> Value {
-    json!({ "error": { "message": message, "type": kind, "code": code } })
-}
-
-/// Gives Envoy's own refusals the shape that OpenAI's clients can show.
-fn local_replies() -> Value {
-    let unauthorized = json!({ "status_code_filter": { "comparison": {
-        "op": "EQ",
-        "value": { "default_value": 401, "runtime_key": "warmroute.unauthorized_status" },
-    } } });
-    let no_key = "Send a valid API key, as a bearer token or in x-api-key.";
-    let no_key = openai_error(no_key, "invalid_request_error", "invalid_api_key");
-    let flags = ["UH", "UF", "UC", "UR", "UO", "URX", "NC", "UPE"];
-    let unreachable = openai_error("%LOCAL_REPLY_BODY%", "server_error", "replica_unavailable");
-    json!({ "mappers": [
-        {
-            "filter": unauthorized,
-            "headers_to_add": [{ "header": { "key": "www-authenticate", "value": "Bearer" } }],
-            "body_format_override": { "json_format": no_key },
-        },
-        {
-            "filter": { "response_flag_filter": { "flags": flags } },
-            "body_format_override": { "json_format": unreachable },
-        },
-    ] })
-}
-
-fn access_log(path: &Path) -> Value {
-    let mut line = json!({
-        "time": "%START_TIME%",
-        "request_id": "%REQ(x-request-id)%",
-        "method": "%REQ(:method)%",
-        "path": "%PATH(NQ)%",
-        "status": "%RESPONSE_CODE%",
-        "flags": "%RESPONSE_FLAGS%",
-        "duration_ms": "%DURATION%",
-        "replica": "%UPSTREAM_REMOTE_ADDRESS%",
-        "attempts": "%UPSTREAM_REQUEST_ATTEMPT_COUNT%",
-    });
-    for key in
-        ["model", "reason", "picked", "freshness", "telemetry_age_ms", "predicted_cached_tokens"]
-    {
-        line[key] = format!("%FILTER_STATE(wasm.warmroute_{key}:PLAIN)%").into();
-    }
-    let fields = json!({ "path": path.to_string_lossy(), "log_format": { "json_format": line } });
-    extension("envoy.access_loggers.file", "access_loggers.file.v3.FileAccessLog", fields)
 }

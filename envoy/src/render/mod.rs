@@ -1,8 +1,11 @@
 //! Turns a [`Spec`] into Envoy's JSON. Nothing here writes a file.
 
+mod access;
 mod clusters;
+mod errors;
 mod filter;
 mod listener;
+mod reporting;
 mod routes;
 mod tls;
 
@@ -14,7 +17,7 @@ use sha2::{Digest, Sha256};
 
 pub(crate) use self::clusters::{circuit_breakers, load_assignment};
 pub(crate) use self::listener::{LISTENER, router_alone};
-use crate::Spec;
+use crate::{Extras, Spec};
 
 pub(crate) const BOOTSTRAP: &str = "envoy.json";
 pub(crate) const MODULE_PREFIX: &str = "filter-";
@@ -69,12 +72,12 @@ impl File {
 
 /// The files for `spec`, in an order that never leaves one naming something absent. `running`
 /// holds the clusters that Envoy has now: those that go away stay until no route leads to them.
-pub(crate) fn files(spec: &Spec, dir: &Path, running: Vec<Value>) -> Vec<File> {
+pub(crate) fn files(spec: &Spec, extras: &Extras, dir: &Path, running: Vec<Value>) -> Vec<File> {
     let module_name = format!("{MODULE_PREFIX}{}.wasm", spec.filter.module.sha256());
-    let filter = filter::extension_config(spec, &dir.join(&module_name));
+    let filter = filter::extension_config(spec, extras, &dir.join(&module_name));
     let retries = filter::retries_config(&dir.join(&module_name));
     let module = spec.filter.module.bytes().to_vec();
-    let (mut clusters, endpoints) = clusters::all(spec, dir);
+    let (mut clusters, endpoints) = clusters::all(spec, extras, dir);
     let leaving = running
         .into_iter()
         .filter(|old| clusters.iter().all(|cluster| cluster["name"] != old["name"]));
@@ -83,14 +86,17 @@ pub(crate) fn files(spec: &Spec, dir: &Path, running: Vec<Value>) -> Vec<File> {
     let gone = overlap.iter().skip(clusters.len());
     clusters.extend(gone.filter(|old| old["name"] == clusters::SEMANTIC_ROUTER).cloned());
 
+    // Its fleet may hold the digests of tenants' keys.
+    let filter_is_private = spec.filter.agent_token.is_some() || !spec.api_keys.is_empty();
+
     let mut files = vec![File { name: module_name, bytes: module, private: false, watched: None }];
     files.extend(endpoints);
     files.extend([
         File::watched(CLUSTERS, &overlap, clusters::hold_credentials(&overlap)),
-        File::watched(ROUTES, &[routes::table(spec)], !spec.api_keys.is_empty()),
-        File::watched(FILTER, &[filter], spec.filter.agent_token.is_some()),
+        File::watched(ROUTES, &[routes::table(spec, extras)], !spec.api_keys.is_empty()),
+        File::watched(FILTER, &[filter], filter_is_private),
         File::watched(RETRIES, &[retries], false),
-        File::watched(LISTENERS, &[listener::traffic(spec, dir)], spec.tls.is_some()),
+        File::watched(LISTENERS, &[listener::traffic(spec, extras, dir)], spec.tls.is_some()),
         File::watched(CLUSTERS, &clusters, clusters::hold_credentials(&clusters)),
         File::json(BOOTSTRAP, &bootstrap(spec, dir), false),
     ]);
@@ -154,6 +160,27 @@ fn type_url(name: &str) -> String {
 /// A named extension, whose message is `envoy.extensions.<message>`.
 fn extension(name: &str, message: &str, fields: Value) -> Value {
     json!({ "name": name, "typed_config": typed(&format!("extensions.{message}"), fields) })
+}
+
+/// A filter that runs only where the route table has settings for it.
+fn switched_off(mut filter: Value) -> Value {
+    filter["disabled"] = true.into();
+    filter
+}
+
+/// The settings that run such a filter as the listener has it.
+fn switched_on() -> Value {
+    typed("config.route.v3.FilterConfig", json!({ "config": {} }))
+}
+
+/// Copies a request's header to the metadata `warmroute:<key>`, replacing each match of `pattern`.
+fn copy_header(header: &str, key: &str, pattern: &str, replacement: &str) -> Value {
+    let rule = json!({ "header": header, "on_header_present": {
+        "metadata_namespace": "warmroute",
+        "key": key,
+        "regex_value_rewrite": { "pattern": { "regex": pattern }, "substitution": replacement },
+    } });
+    extension(key, "filters.http.header_to_metadata.v3.Config", json!({ "request_rules": [rule] }))
 }
 
 pub(crate) fn socket_address(address: SocketAddr) -> Value {

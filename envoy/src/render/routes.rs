@@ -1,66 +1,108 @@
-//! The route table: which paths pass, which pool gets them, and who may ask.
+//! The route table: which paths pass, and which pool gets them.
 
-use std::collections::BTreeSet;
 use std::slice;
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
+use super::access::{self, API_KEYS};
 use super::clusters::{SUBSETS, has_token};
-use super::listener::{API_KEYS, SEMANTIC_ROUTER, TOKEN, openai_error};
-use super::{extension, filter, typed};
-use crate::{Pool, Spec};
+use super::errors::NO_REPLICAS;
+use super::listener::{BODY_BYTES, DRAINING, SEMANTIC_ROUTER, TOKEN};
+use super::{extension, filter, switched_on, typed};
+use crate::{Extras, Pool, Spec};
 
 pub(super) const NAME: &str = "routes";
 
-pub(super) fn table(spec: &Spec) -> Value {
-    let message = "The gateway has no replicas for this model yet.";
-    let no_replicas = openai_error(message, "server_error", "no_replicas");
-    let alive = json!({ "status": "ok" });
-    let can_serve = spec.pools.iter().any(|pool| !pool.endpoints.is_empty());
-    let (status, ready) = if can_serve { (200, &alive) } else { (503, &no_replicas) };
-    let mut routes = vec![
-        health_check("/healthz", 200, &alive),
-        health_check("/readyz", status, ready),
-        refuse_other_paths(&spec.paths),
-    ];
+const MODELS: &str = "/v1/models";
+
+/// A request is matched when it arrives, and again once the filter has named its pool. Only the
+/// filter can name one, and only for a listed path, so the second match need not check the path.
+pub(super) fn table(spec: &Spec, extras: &Extras) -> Value {
+    let mut unlisted = path_is_one_of(&spec.paths, spec);
+    unlisted["invert_match"] = true.into();
+    let mut routes = health_checks(spec, extras);
+    if spec.paths.iter().any(|path| path == MODELS) {
+        // The filter describes one model, whose name may hold slashes. No replica is asked.
+        let one_model = refuse(&format!("{MODELS}/"), slice::from_ref(&unlisted), "NOT_FOUND");
+        routes.push(skipping(&[SEMANTIC_ROUTER], one_model));
+    }
     for pool in &spec.pools {
         let named = json!({ "name": spec.headers.pool, "string_match": { "exact": pool.id } });
-        routes.extend(pool_routes(pool, &named));
+        routes.extend(pool_routes(pool, &named, spec, extras));
     }
+    routes.push(skipping(&[SEMANTIC_ROUTER, filter::NAME], refuse("/", &[unlisted], "NOT_FOUND")));
     if let [only] = spec.pools.as_slice() {
         // With nothing to choose, a request is served even when the filter has named no pool.
         let unnamed = json!({ "name": spec.headers.pool, "present_match": false });
-        routes.extend(pool_routes(only, &unnamed));
+        routes.extend(pool_routes(only, &unnamed, spec, extras));
     }
-    routes.push(answer(&[], 503, &no_replicas));
-    let mut host = json!({ "name": "warmroute", "domains": ["*"], "routes": routes });
-    if !spec.api_keys.is_empty() {
-        host["typed_per_filter_config"] = json!({ API_KEYS: api_keys(&spec.api_keys) });
-    }
-    typed("config.route.v3.RouteConfiguration", json!({ "name": NAME, "virtual_hosts": [host] }))
+    routes.push(refuse("/", &[], "SERVICE_UNAVAILABLE"));
+    let mut host = json!({
+        "name": "warmroute",
+        "domains": ["*"],
+        "routes": routes,
+        "request_body_buffer_limit": BODY_BYTES,
+    });
+    access::configure(&mut host, spec, extras);
+    let fields = json!({ "name": NAME, "virtual_hosts": [host], "validate_clusters": false });
+    typed("config.route.v3.RouteConfiguration", fields)
 }
 
-fn pool_routes(pool: &Pool, selected: &Value) -> Vec<Value> {
+fn pool_routes(pool: &Pool, selected: &Value, spec: &Spec, extras: &Extras) -> Vec<Value> {
     let subsets = pool.partly_served_paths().into_iter().map(|path| {
-        let mut route = forward(pool, &[selected.clone(), path_is_one_of(slice::from_ref(path))]);
+        let has_path = path_is_one_of(slice::from_ref(path), spec);
+        let mut route = forward(pool, &[selected.clone(), has_path], extras.idle_timeout);
         route["route"]["metadata_match"]["filter_metadata"][SUBSETS][path] = true.into();
         route
     });
-    subsets.chain([forward(pool, slice::from_ref(selected))]).collect()
+    let whole = forward(pool, slice::from_ref(selected), extras.idle_timeout);
+    let mut routes = Vec::from_iter(subsets.chain([whole]));
+    if drops_trailing_slash(spec) {
+        for route in &mut routes {
+            route["route"]["regex_rewrite"] =
+                json!({ "pattern": { "regex": "/$" }, "substitution": "" });
+        }
+    }
+    routes
+}
+
+/// Python's servers answer a trailing slash with a redirect to the replica's own address.
+fn drops_trailing_slash(spec: &Spec) -> bool {
+    !spec.paths.iter().any(|path| path.ends_with('/'))
+}
+
+fn health_checks(spec: &Spec, extras: &Extras) -> Vec<Value> {
+    let ok = json!({ "status": "ok" });
+    let has_replica = |pool: &Pool| pool.endpoints.iter().any(|it| !extras.is_cordoned(pool, it));
+    let mut ready = if spec.pools.iter().any(has_replica) {
+        health_check("/readyz", 200, &ok)
+    } else {
+        health_check("/readyz", 503, &NO_REPLICAS.openai_body())
+    };
+    ready["typed_per_filter_config"][DRAINING] = switched_on();
+    vec![health_check("/healthz", 200, &ok), ready]
 }
 
 fn health_check(path: &str, status: u16, body: &Value) -> Value {
-    let mut route = answer(&[], status, body);
-    route["match"] = json!({ "path": path });
+    let route = json!({
+        "match": { "path": path },
+        "direct_response": { "status": status, "body": { "inline_string": body.to_string() } },
+        "response_headers_to_add": [{
+            "header": { "key": "content-type", "value": "application/json" },
+            "append_action": "OVERWRITE_IF_EXISTS_OR_ADD",
+        }],
+    });
     skipping(&[API_KEYS, SEMANTIC_ROUTER, filter::NAME], route)
 }
 
-fn refuse_other_paths(paths: &[String]) -> Value {
-    let mut unlisted = path_is_one_of(paths);
-    unlisted["invert_match"] = true.into();
-    let message = "The gateway forwards only inference paths, such as /v1/chat/completions.";
-    let error = openai_error(message, "invalid_request_error", "unknown_url");
-    skipping(&[SEMANTIC_ROUTER, filter::NAME], answer(&[unlisted], 404, &error))
+/// Leads to a cluster that does not exist, because Envoy's CORS filter ignores a route with a direct
+/// response. The listener's local replies give the words.
+fn refuse(prefix: &str, conditions: &[Value], status: &str) -> Value {
+    json!({
+        "match": { "prefix": prefix, "headers": conditions },
+        "route": { "cluster": "nowhere", "cluster_not_found_response_code": status, "timeout": "0s" },
+    })
 }
 
 fn skipping(filters: &[&str], mut route: Value) -> Value {
@@ -71,11 +113,13 @@ fn skipping(filters: &[&str], mut route: Value) -> Value {
     route
 }
 
-fn path_is_one_of(paths: &[String]) -> Value {
-    json!({ "name": ":path", "string_match": { "safe_regex": { "regex": path_pattern(paths) } } })
+fn path_is_one_of(paths: &[String], spec: &Spec) -> Value {
+    let slash = if drops_trailing_slash(spec) { "/?" } else { "" };
+    let with_any_query = format!(r"{}{slash}(?:\?\C*)?", path_pattern(paths));
+    json!({ "name": ":path", "string_match": { "safe_regex": { "regex": with_any_query } } })
 }
 
-/// Matches any of `paths`, with or without a query.
+/// Matches any of `paths`.
 fn path_pattern(paths: &[String]) -> String {
     let mut pattern = String::from("(?:");
     for (index, path) in paths.iter().enumerate() {
@@ -92,21 +136,10 @@ fn path_pattern(paths: &[String]) -> String {
             }
         }
     }
-    pattern + r")(?:\?\C*)?"
+    pattern + ")"
 }
 
-fn answer(conditions: &[Value], status: u16, body: &Value) -> Value {
-    json!({
-        "match": { "prefix": "/", "headers": conditions },
-        "direct_response": { "status": status, "body": { "inline_string": body.to_string() } },
-        "response_headers_to_add": [{
-            "header": { "key": "content-type", "value": "application/json" },
-            "append_action": "OVERWRITE_IF_EXISTS_OR_ADD",
-        }],
-    })
-}
-
-fn forward(pool: &Pool, conditions: &[Value]) -> Value {
+fn forward(pool: &Pool, conditions: &[Value], idle_timeout: Option<Duration>) -> Value {
     let elsewhere = extension(
         "envoy.retry_host_predicates.previous_hosts",
         "retry.host.previous_hosts.v3.PreviousHostsPredicate",
@@ -123,6 +156,7 @@ fn forward(pool: &Pool, conditions: &[Value]) -> Value {
                 // is retried is up to the filter, request by request.
                 "retry_on": "connect-failure,refused-stream,reset-before-request,retriable-headers",
                 "retriable_headers": [{ "name": "x-warmroute-retry", "present_match": true }],
+                "per_try_idle_timeout": idle_timeout.map(|limit| format!("{:.3}s", limit.as_secs_f64())),
                 "num_retries": 10,
                 "retry_back_off": { "base_interval": "0.002s", "max_interval": "0.050s" },
                 // A dead replica has the fewest requests, so least-request keeps drawing it.
@@ -148,17 +182,4 @@ fn replica_token() -> Value {
         } } },
     ] } });
     typed("extensions.filters.http.header_mutation.v3.HeaderMutationPerRoute", mutations)
-}
-
-/// The keys live here, not in the listener, so that revoking one reaches open connections at once.
-fn api_keys(keys: &[String]) -> Value {
-    // Envoy refuses a repeated key, and prints it.
-    let keys: BTreeSet<_> = keys.iter().collect();
-    let credentials = keys.into_iter().map(|key| json!({ "key": key, "client": warmroute_core::admission::key_digest(key.as_bytes()) }));
-    let fields = json!({
-        "credentials": Vec::from_iter(credentials),
-        "key_sources": [{ "header": "authorization" }, { "header": "x-api-key" }],
-        "forwarding": { "header": warmroute_core::headers::KEY_DIGEST, "hide_credentials": true },
-    });
-    typed("extensions.filters.http.api_key_auth.v3.ApiKeyAuthPerRoute", fields)
 }

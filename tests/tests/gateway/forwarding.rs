@@ -41,16 +41,35 @@ async fn only_inference_paths_reach_a_replica_however_they_are_spelled() {
         "/v1/chat/completionsx",
         "/sleep?/v1/chat/completions",
         "/v2/models/m/config",
+        "/reset_prefix_cache",
+        "/flush_cache",
+        "/update_weights_from_disk",
+        "/collective_rpc",
+        "/slots/0?action=erase",
+        "/props",
+        "/metrics",
+        "/generate/../sleep/",
+        "/v1/models/../../sleep",
     ];
     for target in refused {
         let reply = raw_get(&gateway, target).await;
         assert!(reply.starts_with("HTTP/1.1 404"), "{target}: {reply}");
         assert!(reply.contains("application/json") && reply.contains("unknown_url"), "{reply}");
     }
+    let naming_a_pool = Request::raw("/sleep", "{}").header(headers::POOL, "pool_simulated");
+    assert_eq!(gateway.send(naming_a_pool).await.status, 404);
     assert_eq!(a.hits("/sleep"), 0);
 
-    for path in ["/v1/messages/count_tokens", "/v1/responses/resp_1", "/v1/responses/resp_1/cancel"]
-    {
+    for path in [
+        "/v1/messages/count_tokens",
+        "/v1/responses/resp_1",
+        "/v1/responses/resp_1/cancel",
+        "/detokenize",
+        "/classify",
+        "/v2/rerank",
+        "/generate",
+        "/infill",
+    ] {
         raw_get(&gateway, &format!("/{path}?beta=true")).await;
         assert_eq!(a.hits(path), 1, "{path}");
     }
@@ -66,6 +85,58 @@ async fn the_configured_paths_replace_the_usual_ones() {
     gateway.get("/a.b/c").await;
     gateway.get("/axb/c").await;
     assert_eq!((a.hits("/a.b/c"), a.hits("/axb/c"), a.served()), (1, 0, 0));
+}
+
+#[tokio::test]
+async fn extra_paths_add_to_the_usual_ones() {
+    let [a] = replicas();
+    let mut config = config([&a]);
+    config["warmroute"]["gateway"]["extra_paths"] = json!(["/custom/*", "/folder/"]);
+    let gateway = Gateway::up(config).await;
+    gateway.ok(chat("hello")).await;
+    for (path, hits) in [("/custom/a", 1), ("/folder/", 1), ("/custom/a/b", 0), ("/custom/a%25", 0)]
+    {
+        gateway.get(path).await;
+        assert_eq!(a.hits(path), hits, "{path}");
+    }
+}
+
+#[tokio::test]
+async fn one_model_is_described_by_the_gateway_and_never_by_a_replica() {
+    let fleet = [MODEL, "org/name-1.5"].map(serving);
+    let gateway = Gateway::up(config(&fleet)).await;
+    for (target, name) in
+        [(MODEL, MODEL), ("org/name-1.5", "org/name-1.5"), ("org%2Fname-1.5", "org/name-1.5")]
+    {
+        assert_eq!(gateway.get(&format!("/v1/models/{target}")).await.json()["id"], name);
+    }
+    assert_eq!(gateway.get("/v1/models/absent").await.status, 404);
+    let load = Request::json("/v1/models/simulated/load", json!({"model": MODEL}));
+    assert_eq!(gateway.send(load).await.status, 404);
+    assert_eq!(
+        gateway.stats("^cluster.pool_.*upstream_rq_total").await.iter().map(|it| it.1).max(),
+        Some(0)
+    );
+}
+
+#[tokio::test]
+async fn a_client_that_reads_nothing_holds_little_of_its_reply_and_not_for_ever() {
+    let [a] = replicas();
+    let gateway = Gateway::up(config([&a])).await;
+    let dump = gateway.envoy_admin().get("/config_dump").await.json();
+    assert_eq!(values_of(&dump, "socket_options")[0][0]["int_value"], "300000");
+    if is_oldest_envoy() {
+        return say_skipped("Envoy 1.36 has one buffer limit for bodies and replies");
+    }
+    let script = a.script_next_reply();
+    let comment = bytes::Bytes::from(format!(": {}\n\n", "x".repeat(64 << 10)));
+    script.send("data: {\"choices\":[{\"delta\":{\"content\":\"a\"}}]}\n\n".into()).await.unwrap();
+    let _unread = gateway.open(chat("hello").streamed()).await;
+    tokio::spawn(async move { while script.send(comment.clone()).await.is_ok() {} });
+    let pauses = "cluster.pool_simulated.upstream_flow_control_paused_reading_total";
+    until("Envoy stops reading the reply", async || gateway.stat(pauses).await > 0).await;
+    let held = gateway.stat("http.traffic.downstream_cx_tx_bytes_buffered").await;
+    assert!(held < 3 << 20, "{held} bytes");
 }
 
 #[tokio::test]
@@ -89,11 +160,12 @@ async fn routing_headers_are_stripped_even_when_the_filter_does_nothing() {
     let filter = folder.write("filter.wasm", inert_module(true));
     let agent = Agent::start(config([&a, &b]), &[]).await;
     let gateway = Gateway::bare(config([&a, &b]), &agent, &["--filter", &filter]).await;
+    let stripped = headers::stripped().chain([headers::KEY_DIGEST]);
     let steer = |request: Request, name| request.header(name, b.addr().to_string());
-    gateway.ok_each(vec![headers::STRIPPED.into_iter().fold(chat("hello"), steer); 40]).await;
+    gateway.ok_each(vec![stripped.clone().fold(chat("hello"), steer); 40]).await;
     assert!(a.served() > 0, "every request went where its client said");
     for request in [a.received(), b.received()].concat() {
-        assert!(!headers::STRIPPED.iter().any(|name| request.headers.contains_key(*name)));
+        assert!(!stripped.clone().any(|name| request.headers.contains_key(name)));
     }
 }
 

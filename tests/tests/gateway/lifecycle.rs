@@ -81,6 +81,29 @@ async fn a_filter_that_envoy_refuses_stops_the_start() {
 }
 
 #[tokio::test]
+async fn a_low_limit_on_open_files_is_warned_of() {
+    let [a] = replicas();
+    let up = up(&a, "127.0.0.1:0");
+    let mut limited = Command::new("prlimit");
+    limited.arg("--nofile=1024").arg(up.get_program()).args(up.get_args());
+    Process::start(&mut limited).await.until_logged("Envoy may open only 1024 files").await;
+}
+
+#[tokio::test]
+async fn with_a_drain_delay_readiness_fails_while_requests_are_still_served() {
+    let [a] = replicas();
+    let mut gateway = Gateway::up_with(config([&a]), &["--drain-delay", "1h"]).await;
+    assert_eq!(gateway.get("/readyz").await.status, 200);
+    gateway.process.signal(Signal::SIGTERM);
+    until("it is not ready", async || gateway.get("/readyz").await.status == 503).await;
+    assert_eq!(gateway.get("/readyz").await.json()["error"]["code"], "draining");
+    assert_eq!(gateway.get("/healthz").await.status, 200);
+    gateway.ok_each(vec![chat("hello"); 4]).await;
+    gateway.process.signal(Signal::SIGTERM);
+    assert!(gateway.process.exit().await.success());
+}
+
+#[tokio::test]
 async fn a_signal_closes_the_port_lets_streams_finish_and_leaves_nothing_behind() {
     for signal in [Signal::SIGTERM, Signal::SIGINT] {
         let [a] = replicas();

@@ -1,5 +1,9 @@
 //! Edits to the config reach a running Envoy.
 
+use std::process::Command;
+
+use nix::sys::signal::{Signal, kill};
+use serde_json::json;
 use warmroute_sim::replica::Hold;
 use warmroute_tests::harness::*;
 
@@ -35,6 +39,64 @@ async fn models_come_and_go_while_the_others_serve() {
     })
     .await;
     assert!(!visit().await.is_from(&visits));
+}
+
+#[tokio::test]
+async fn edits_of_replicas_models_and_settings_start_no_new_vm() {
+    let ([a, b], other) = (replicas(), serving("other"));
+    let gateway = Gateway::up(config([&a])).await;
+    let filters_read = async || {
+        gateway.stat("extension_config_discovery.http_filter.warmroute.update_success").await
+    };
+    let at_first = filters_read().await;
+    let mut edited = config([&b, &other]);
+    edited["warmroute"] = json!({"ramp": "1s", "response_headers": false});
+    gateway.edit_config(&edited);
+    until("the edit applies", async || {
+        let reply = gateway.send(chat("hello").with("model", "other")).await;
+        reply.is_from(&other) && reply.reason().is_empty()
+    })
+    .await;
+    // Envoy is told of edits in order, so this one shows that the first is wholly done.
+    edited["warmroute"]["gateway"]["api_keys"] = json!(["key"]);
+    gateway.edit_config(&edited);
+    until("a key is needed", async || gateway.get("/v1/models").await.status == 401).await;
+    assert!(at_first > 0 && filters_read().await == at_first);
+    assert!(!gateway.process.log().contains("disconnected"), "{}", gateway.process.log());
+}
+
+#[tokio::test]
+async fn an_envoy_that_restarts_without_its_agent_serves_the_last_fleet() {
+    let (first, added) = (serving(MODEL), serving("added"));
+    let mut agent = Agent::start(config([&first]), &[]).await;
+    let gateway = Gateway::join(&[&agent], &[]).await;
+    gateway.until_fresh().await;
+    let serves = async || gateway.send(chat("hello").with("model", "added")).await.is_from(&added);
+    agent.edit_config(config([&first, &added]));
+    until("the added model serves", serves).await;
+
+    agent.process.kill();
+    kill(envoy_pid(&gateway), Signal::SIGKILL).unwrap();
+    gateway.process.until_logged("Envoy serves again").await;
+    assert!(serves().await);
+}
+
+#[tokio::test]
+async fn an_edit_that_envoy_had_no_descriptor_to_read_is_offered_until_it_has() {
+    let [old, new] = replicas();
+    let gateway = Gateway::up(config([&old])).await;
+    let limit_files = |soft: &str| {
+        let flags = [format!("--pid={}", envoy_pid(&gateway)), format!("--nofile={soft}:")];
+        assert!(Command::new("prlimit").args(flags).status().unwrap().success());
+    };
+    limit_files("3");
+    gateway.edit_config(config([&new]));
+    gateway.process.until_logged("will be offered until Envoy takes it").await;
+    limit_files("1024");
+    gateway.process.until_logged("Envoy has taken the change").await;
+    old.kill();
+    assert!(gateway.ok(chat("hello")).await.is_from(&new));
+    assert!(!gateway.process.log().contains("Envoy exited"), "{}", gateway.process.log());
 }
 
 #[tokio::test]
@@ -78,7 +140,7 @@ async fn a_config_that_envoy_refuses_is_reported_and_not_met_again_by_a_restart(
     gateway.process.until_logged("Envoy refused the config").await;
     gateway.ok(chat("hello")).await;
 
-    nix::sys::signal::kill(envoy_pid(&gateway), nix::sys::signal::SIGKILL).unwrap();
+    kill(envoy_pid(&gateway), Signal::SIGKILL).unwrap();
     gateway.process.until_logged("Envoy serves again").await;
     gateway.ok(chat("hello")).await;
 }

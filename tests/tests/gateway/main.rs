@@ -1,9 +1,13 @@
 //! `warmroute up` and `envoy-config`, and the Envoy config that they make, through real Envoy.
 
+mod clients;
+mod errors;
 mod forwarding;
 mod hot_swap;
+mod keys;
 mod lifecycle;
 mod live_edits;
 mod other_hosts;
+mod reporting;
 mod security;
 mod support;

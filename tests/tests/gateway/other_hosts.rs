@@ -4,7 +4,7 @@ use std::fs;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 
-use envoy_types::pb::envoy::config::core::v3::{HeaderValue, HeaderValueOption};
+use envoy_types::pb::envoy::config::core::v3::{HeaderMap, HeaderValue, HeaderValueOption};
 use envoy_types::pb::envoy::service::ext_proc::v3::external_processor_server::{
     ExternalProcessor, ExternalProcessorServer,
 };
@@ -15,8 +15,10 @@ use envoy_types::pb::envoy::service::ext_proc::v3::{
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use serde_json::{Value, json};
-use tokio::net::TcpListener;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 use tonic::{Status, Streaming};
+use warmroute_core::headers;
 use warmroute_sim::replica::{Hold, Port, Replica, body_hash};
 use warmroute_tests::harness::*;
 
@@ -29,13 +31,6 @@ fn example(path: &str, ports: &[(u16, SocketAddr)]) -> String {
         text.replace(&format!("port_value: {fixed} "), &format!("port_value: {} ", free.port()))
             .replace(&format!("127.0.0.1:{fixed}\n"), &format!("{free}\n"))
     })
-}
-
-async fn serve(routes: axum::Router) -> SocketAddr {
-    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let address = listener.local_addr().unwrap();
-    tokio::spawn(axum::serve(listener, routes).into_future());
-    address
 }
 
 #[tokio::test]
@@ -82,6 +77,9 @@ impl ExternalProcessor for ModelPicker {
         use processing_response::Response as Out;
         let answers = request.into_inner().map(|message| {
             let response = match message?.request {
+                Some(In::RequestHeaders(head)) if head.headers.iter().any(has_private_header) => {
+                    return Err(Status::invalid_argument("a header that no router should get"));
+                }
                 Some(In::RequestHeaders(_)) => Out::RequestHeaders(Default::default()),
                 Some(In::RequestBody(body)) => Out::RequestBody(choose_model(&body.body)),
                 Some(In::ResponseHeaders(_)) => Out::ResponseHeaders(Default::default()),
@@ -91,6 +89,10 @@ impl ExternalProcessor for ModelPicker {
         });
         Ok(tonic::Response::new(answers.boxed()))
     }
+}
+
+fn has_private_header(map: &HeaderMap) -> bool {
+    map.headers.iter().any(|it| it.key.starts_with("x-authz-") || it.key == headers::KEY_DIGEST)
 }
 
 fn choose_model(body: &[u8]) -> BodyResponse {
@@ -149,6 +151,41 @@ async fn the_semantic_routers_choice_selects_the_pool_and_its_body_arrives() {
 }
 
 #[tokio::test]
+async fn a_semantic_router_gets_no_claimed_identity_and_no_path_or_body_goes_round_it() {
+    let small = serving("Qwen/Qwen3-8B");
+    let picker = tonic::service::Routes::new(ExternalProcessorServer::new(ModelPicker));
+    let mut config = config([&small]);
+    config["providers"]["models"][0]["aliases"] = json!(["small"]);
+    let router = serve(picker.into_axum_router()).await;
+    config["warmroute"]["gateway"] = json!({"semantic_router": router, "api_keys": ["key"]});
+    let gateway = Gateway::up(config).await;
+    gateway.ok(chat("hello").header("x-api-key", "key").header("x-authz-user-id", "root")).await;
+    let native = Request::json("/generate", json!({})).header("x-api-key", "key");
+    assert_eq!(gateway.send(native).await.json()["error"]["code"], "unknown_url");
+
+    let body = vec![b' '; 41 << 20];
+    for (path, expected) in [
+        ("completions", r#""code":"request_too_large""#),
+        ("messages", r#""type":"request_too_large""#),
+    ] {
+        let (mut from, mut to) = TcpStream::connect(gateway.addr()).await.unwrap().into_split();
+        let head = format!(
+            "POST /v1/{path} HTTP/1.1\r\nhost: gateway\r\nconnection: close\r\n\
+             x-api-key: key\r\ncontent-length: {}\r\n\r\n",
+            body.len()
+        );
+        to.write_all(head.as_bytes()).await.unwrap();
+        // The gateway hangs up on the rest of the body.
+        let mut reply = Vec::new();
+        let _ = in_time(async { tokio::join!(to.write_all(&body), from.read_to_end(&mut reply)) })
+            .await;
+        let reply = String::from_utf8(reply).unwrap();
+        assert!(reply.starts_with("HTTP/1.1 413") && reply.contains(expected), "{reply}");
+    }
+    assert_eq!(small.served(), 1);
+}
+
+#[tokio::test]
 async fn the_generated_access_log_holds_each_decision() {
     let fleet = replicas::<2>();
     let folder = Folder::default();
@@ -187,8 +224,7 @@ async fn the_hand_written_example_routes_logs_and_tags_its_spans() {
         (9411, collector),
     ]);
 
-    let version = envoy_command().arg("--version").output().unwrap().stdout;
-    let has_value_tags = !String::from_utf8_lossy(&version).contains("/1.36.");
+    let has_value_tags = !is_oldest_envoy();
     let config = example("own-envoy/envoy.yaml", &ports);
     let lines =
         config.lines().filter(|line| has_value_tags || !line.contains(", value: \"%FILTER"));

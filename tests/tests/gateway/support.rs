@@ -1,8 +1,10 @@
 //! Modules, certificates and load for the gateway's tests.
 
 use std::fs;
+use std::net::SocketAddr;
 use std::process::{Command, Output};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use futures::future::join_all;
 use nix::unistd::Pid;
@@ -106,6 +108,24 @@ pub(crate) fn error_of(output: &Output) -> String {
     String::from_utf8_lossy(&output.stderr).into_owned()
 }
 
+/// Serves `routes` on a free port.
+pub(crate) async fn serve(routes: axum::Router) -> SocketAddr {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap();
+    tokio::spawn(axum::serve(listener, routes).into_future());
+    address
+}
+
+/// Fails a test that would otherwise hang on a raw socket.
+pub(crate) async fn in_time<T>(work: impl Future<Output = T>) -> T {
+    tokio::time::timeout(Duration::from_secs(60), work).await.expect("an answer")
+}
+
+pub(crate) fn is_oldest_envoy() -> bool {
+    let version = envoy_command().arg("--version").output().unwrap().stdout;
+    String::from_utf8_lossy(&version).contains("/1.36.")
+}
+
 pub(crate) fn serving(model: &str) -> Replica {
     replica(Spec { model: model.to_owned(), ..Spec::quick(Kind::Vllm) })
 }
@@ -120,7 +140,7 @@ pub(crate) async fn under_load(gateway: &Gateway, work: impl Future<Output = ()>
             let reply = gateway.ok(chat(&text(index << 32 | (sent % 50), 600)).streamed()).await;
             assert!(reply.body.ends_with("data: [DONE]\n\n"), "{reply:?}");
             sent += 1;
-            tokio::time::sleep(std::time::Duration::from_millis(5)).await;
+            tokio::time::sleep(Duration::from_millis(5)).await;
         }
         sent
     };

@@ -57,7 +57,7 @@ fn fleet(replicas: impl Into<Vec<Replica>>) -> Fleet {
 }
 
 fn endpoints(plan: &Plan, fleet: &Fleet) -> Vec<envoy::Endpoint> {
-    plan.spec(fleet, fleet).pools.remove(0).endpoints
+    plan.offer(fleet).spec.pools.remove(0).endpoints
 }
 
 fn tokens(plan: &Plan, fleet: &Fleet) -> Vec<String> {
@@ -65,11 +65,14 @@ fn tokens(plan: &Plan, fleet: &Fleet) -> Vec<String> {
 }
 
 #[test]
-fn envoy_is_not_told_of_prefill_or_cordoned_replicas() {
+fn envoy_is_not_told_of_prefill_replicas_and_does_not_balance_over_cordoned_ones() {
+    const C: &str = "127.0.0.1:3";
     let prefill = Replica { role: Role::Prefill, ..replica(B) };
-    let cordoned = Replica { cordoned: true, ..replica("127.0.0.1:3") };
-    let listed = endpoints(&plan(&[A], false), &fleet([replica(A), prefill, cordoned]));
-    assert_eq!(Vec::from_iter(listed.iter().map(|it| it.address.to_string())), [A]);
+    let cordoned = Replica { cordoned: true, ..replica(C) };
+    let Offer { spec, extras } = plan(&[A], false).offer(&fleet([replica(A), prefill, cordoned]));
+    let pool = &spec.pools[0];
+    assert_eq!(Vec::from_iter(pool.endpoints.iter().map(|it| it.address.to_string())), [A, C]);
+    assert_eq!(extras.cordoned[&pool.id], [C.parse().unwrap()].into());
 }
 
 #[test]
@@ -117,7 +120,7 @@ fn a_replica_is_spared_the_paths_that_it_cannot_serve() {
     let listed = endpoints(&plan(&[A, B], false), &fleet([chat_only, other_model]));
     let is_spared = |path: &str| listed[0].unserved_paths.iter().any(|it| it == path);
     assert!(is_spared("/v1/completions") && !is_spared("/v1/chat/completions"));
-    assert_eq!(listed[1].unserved_paths, INFERENCE_PATHS);
+    assert_eq!(listed[1].unserved_paths, Vec::from_iter(default_paths()));
 }
 
 #[test]

@@ -1,0 +1,132 @@
+//! Gives Envoy's own refusals the shape of the API that was called, so that clients can show them.
+
+use serde_json::{Value, json};
+
+use super::extension;
+
+/// The filter's replies and a semantic router's come with a type, and are left as they are.
+const IS_ENVOYS: &str = "!('content-type' in response.headers)";
+/// Anthropic's clients send their version on every path.
+const IS_ANTHROPIC: &str =
+    "('anthropic-version' in request.headers || request.url_path.startsWith('/v1/messages'))";
+
+/// One kind of refusal.
+pub(super) struct Refusal {
+    /// When it applies, in CEL.
+    when: &'static str,
+    message: &'static str,
+    /// OpenAI's `code`.
+    code: &'static str,
+    openai_type: &'static str,
+    anthropic_type: &'static str,
+    header: Option<Header>,
+}
+
+struct Header {
+    name: &'static str,
+    value: &'static str,
+}
+
+const CLIENTS_FAULT: Refusal = Refusal {
+    when: "response.code >= 400",
+    message: "%LOCAL_REPLY_BODY%",
+    code: "bad_request",
+    openai_type: "invalid_request_error",
+    anthropic_type: "invalid_request_error",
+    header: None,
+};
+
+const UNAVAILABLE: Refusal = Refusal {
+    when: "response.code >= 500",
+    message: "%LOCAL_REPLY_BODY%",
+    code: "replica_unavailable",
+    openai_type: "server_error",
+    anthropic_type: "api_error",
+    header: Some(Header { name: "retry-after", value: "1" }),
+};
+
+pub(super) const NO_REPLICAS: Refusal = Refusal {
+    when: "response.code == 503 && response.code_details == 'cluster_not_found'",
+    message: "The gateway has no replicas for this model yet.",
+    code: "no_replicas",
+    ..UNAVAILABLE
+};
+
+/// The first that applies is used.
+const REFUSALS: [Refusal; 9] = [
+    Refusal {
+        when: "response.code == 401",
+        message: "Send a valid API key, as a bearer token or in x-api-key.",
+        code: "invalid_api_key",
+        anthropic_type: "authentication_error",
+        header: Some(Header { name: "www-authenticate", value: "Bearer" }),
+        ..CLIENTS_FAULT
+    },
+    Refusal {
+        when: "response.code == 404",
+        message: "The gateway forwards only inference paths, such as /v1/chat/completions.",
+        code: "unknown_url",
+        anthropic_type: "not_found_error",
+        ..CLIENTS_FAULT
+    },
+    Refusal {
+        when: "response.code == 408",
+        message: "The request did not arrive in time.",
+        code: "request_timeout",
+        ..CLIENTS_FAULT
+    },
+    Refusal {
+        when: "response.code == 413",
+        message: "The request's body is larger than the gateway can hold.",
+        code: "request_too_large",
+        anthropic_type: "request_too_large",
+        ..CLIENTS_FAULT
+    },
+    Refusal {
+        when: "response.code == 504",
+        message: "The replica did not answer in time.",
+        code: "replica_timeout",
+        anthropic_type: "timeout_error",
+        ..UNAVAILABLE
+    },
+    Refusal {
+        when: "response.code_details == 'health_check_failed'",
+        message: "The gateway is about to stop.",
+        code: "draining",
+        ..UNAVAILABLE
+    },
+    NO_REPLICAS,
+    UNAVAILABLE,
+    CLIENTS_FAULT,
+];
+
+impl Refusal {
+    pub(super) fn openai_body(&self) -> Value {
+        json!({ "error": { "message": self.message, "type": self.openai_type, "code": self.code } })
+    }
+
+    fn anthropic_body(&self) -> Value {
+        json!({ "type": "error", "error": { "type": self.anthropic_type, "message": self.message } })
+    }
+
+    fn mapper(&self, api: &str, body: Value) -> Value {
+        let condition = json!({ "expression": format!("{IS_ENVOYS} && {} && {api}", self.when) });
+        let condition =
+            extension("cel", "access_loggers.filters.cel.v3.ExpressionFilter", condition);
+        let headers = (self.header.iter())
+            .map(|Header { name, value }| json!({ "header": { "key": name, "value": value } }));
+        json!({
+            "filter": { "extension_filter": condition },
+            "headers_to_add": Vec::from_iter(headers),
+            "body_format_override": { "json_format": body },
+        })
+    }
+}
+
+/// The listener's `local_reply_config`.
+pub(super) fn local_replies() -> Value {
+    let mappers = REFUSALS.iter().flat_map(|it| {
+        [it.mapper(IS_ANTHROPIC, it.anthropic_body()), it.mapper("true", it.openai_body())]
+    });
+    json!({ "mappers": Vec::from_iter(mappers) })
+}

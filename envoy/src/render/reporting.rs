@@ -1,0 +1,94 @@
+//! What Envoy tells of each request: a line in the access log, and a span.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+use warmroute_core::headers;
+
+use super::{clusters, copy_header, extension, typed};
+use crate::Extras;
+
+/// What the filter publishes of a request, in printable ASCII.
+const FACTS: [&str; 14] = [
+    "model",
+    "reason",
+    "picked",
+    "freshness",
+    "telemetry_age_ms",
+    "predicted_cached_tokens",
+    "tenant",
+    "class",
+    "queue_ms",
+    "outcome",
+    "ttft_ms",
+    "prompt_tokens",
+    "cached_tokens",
+    "output_tokens",
+];
+
+/// A fact's name on a span: OpenTelemetry's, where it has one.
+fn attribute(fact: &str) -> String {
+    match fact {
+        "model" => "gen_ai.request.model".to_owned(),
+        "prompt_tokens" => "gen_ai.usage.input_tokens".to_owned(),
+        "cached_tokens" => "gen_ai.usage.cache_read.input_tokens".to_owned(),
+        "output_tokens" => "gen_ai.usage.output_tokens".to_owned(),
+        _ => format!("warmroute.{fact}"),
+    }
+}
+
+fn published(fact: &str) -> String {
+    format!("%FILTER_STATE(wasm.warmroute_{fact}:PLAIN)%")
+}
+
+/// Makes the copy of the request's id that is logged. Envoy's JSON lets characters through that
+/// change a terminal's state or the direction of its text.
+pub(super) fn printable_id_filter() -> Value {
+    copy_header(headers::REQUEST_ID, "request_id", "[^ -~]", "?")
+}
+
+pub(super) fn access_log(path: &Path) -> Value {
+    let mut line = json!({
+        "time": "%START_TIME%",
+        "client": "%DOWNSTREAM_REMOTE_ADDRESS_WITHOUT_PORT%",
+        "request_id": "%DYNAMIC_METADATA(warmroute:request_id)%",
+        "method": "%REQ(:method)%",
+        "path": "%PATH(NQ)%",
+        "status": "%RESPONSE_CODE%",
+        "flags": "%RESPONSE_FLAGS%",
+        "duration_ms": "%DURATION%",
+        "replica": "%UPSTREAM_REMOTE_ADDRESS%",
+        "attempts": "%UPSTREAM_REQUEST_ATTEMPT_COUNT%",
+    });
+    for fact in FACTS {
+        line[fact] = published(fact).into();
+    }
+    let fields = json!({ "path": path.to_string_lossy(), "log_format": { "json_format": line } });
+    extension("envoy.access_loggers.file", "access_loggers.file.v3.FileAccessLog", fields)
+}
+
+/// Has the connection manager send a span for each request to the collector.
+pub(super) fn add_tracing(manager: &mut Value, extras: &Extras) {
+    let tracer = json!({
+        "service_name": "warmroute",
+        "grpc_service": { "envoy_grpc": { "cluster_name": clusters::COLLECTOR } },
+    });
+    let mut tags =
+        vec![json!({ "tag": "warmroute.pool", "request_header": { "name": headers::POOL } })];
+    // Envoy 1.36 refuses a tag that reads the filter's state.
+    if extras.envoy_minor != Some(36) {
+        tags.extend(FACTS.map(|fact| json!({ "tag": attribute(fact), "value": published(fact) })));
+        tags.push(json!({ "tag": "warmroute.replica", "value": "%UPSTREAM_REMOTE_ADDRESS%" }));
+    }
+    manager["tracing"] = json!({
+        "provider": {
+            "name": "envoy.tracers.opentelemetry",
+            "typed_config": typed("config.trace.v3.OpenTelemetryConfig", tracer),
+        },
+        "custom_tags": tags,
+    });
+    // By default Envoy writes its sampling choice into the request's id, which is the client's.
+    let ids = json!({ "pack_trace_reason": false, "use_request_id_for_trace_sampling": false });
+    manager["request_id_extension"] =
+        json!({ "typed_config": typed("extensions.request_id.uuid.v3.UuidRequestIdConfig", ids) });
+}
