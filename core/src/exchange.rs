@@ -189,6 +189,8 @@ struct Sent {
     retry_plan: Option<RetryPlan>,
     /// How many of the plan's failures have been acted on.
     failed_tries: usize,
+    /// Whether any further try is stopped before it reaches its replica.
+    is_spent: bool,
     reader: UsageReader,
     /// Outranks what the reader finds.
     usage: Option<Usage>,
@@ -204,6 +206,7 @@ impl Sent {
             flight,
             retry_plan,
             failed_tries: 0,
+            is_spent: false,
             reader: UsageReader::new(head.api),
             head,
             usage: None,
@@ -371,13 +374,15 @@ impl Exchange {
                 router.retry_budget.spend();
             }
         }
+        sent.is_spent = plan.is_spent;
     }
 
     /// The response's headers arrived.
     pub fn responded(&mut self, response: &Response<'_>, router: &mut Router, now: Millis) {
         const SWITCHING_PROTOCOLS: u16 = 101;
         if let Phase::Sent(sent) = &mut self.phase {
-            sent.flight.on_response(router, response, now);
+            let endpoint = response.endpoint.filter(|_| !sent.is_spent);
+            sent.flight.on_response(router, &Response { endpoint, ..*response }, now);
             if response.status == SWITCHING_PROTOCOLS {
                 sent.flight.on_first_token(router, now);
             }
