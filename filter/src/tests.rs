@@ -3,4 +3,5 @@
 mod cost;
 mod host;
 mod link;
+mod queue;
 mod shared;

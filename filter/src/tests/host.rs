@@ -10,9 +10,12 @@ use serde_json::{Value, json};
 use warmroute_core::Millis;
 use warmroute_core::fleet::{Fleet, Pool, Replica, pool_id};
 use warmroute_core::observation::{Health, Signals};
+use warmroute_core::settings::Settings;
 use warmroute_wire::v1;
 
-use crate::host::{Buffer, Cas, ContextId, HeaderMap, Headers, Host, Level, MetricKind, Shared};
+use crate::host::{
+    Buffer, Cas, ContextId, Flow, HeaderMap, Headers, Host, Level, MetricKind, Shared,
+};
 use crate::vm::Vm;
 
 pub(super) const ROOT: ContextId = 1;
@@ -86,6 +89,10 @@ impl FakeHost {
 
     /// A VM that has heard of a model `m` with two idle replicas.
     pub(super) fn connected_vm(self: &Rc<Self>) -> Vm {
+        self.connected_vm_with(Settings::default())
+    }
+
+    pub(super) fn connected_vm_with(self: &Rc<Self>, settings: Settings) -> Vm {
         let mut vm = self.start_vm(&json!({"agents": ["agent"]}));
         self.run(&mut vm, 100);
         let replica =
@@ -99,7 +106,7 @@ impl FakeHost {
         };
         let observations = Some(Vec::from_iter(replicas.iter().map(idle)).into());
         let pool = Pool { id: pool_id("m"), model: "m".into(), replicas, ..Pool::default() };
-        let fleet = Some(Fleet { pools: vec![pool], ..Fleet::default() }.into());
+        let fleet = Some(Fleet { pools: vec![pool], settings }.into());
         self.tell(&mut vm, &v1::AgentMessage { fleet, observations, ..Default::default() });
         vm
     }
@@ -238,17 +245,21 @@ impl Host for FakeHost {
 
 pub(super) const TOKEN: &str = "data: {\"choices\":[{\"delta\":{\"content\":\"a\"}}]}\n\n";
 
+/// Sends a streamed chat's headers and body.
+pub(super) fn ask(host: &FakeHost, vm: &mut Vm, id: ContextId) -> Flow {
+    let request = [(":method", "POST"), (":path", "/v1/chat/completions")];
+    host.state().headers = request.map(|(name, value)| (name.into(), value.into())).into();
+    vm.create_context(id, ROOT);
+    vm.request_headers(id, false);
+    let body =
+        json!({"model": "m", "stream": true, "messages": [{"role": "user", "content": "Hi"}]});
+    vm.request_body(id, host.offer(body.to_string()), true)
+}
+
 /// Runs one streamed chat of `tokens` chunks from its headers to its end.
 pub(super) fn chat(host: &FakeHost, vm: &mut Vm, tokens: usize) {
     const ID: ContextId = 2;
-    let request = [(":method", "POST"), (":path", "/v1/chat/completions")];
-    host.state().headers = request.map(|(name, value)| (name.into(), value.into())).into();
-    vm.create_context(ID, ROOT);
-    vm.request_headers(ID, false);
-    let body =
-        json!({"model": "m", "stream": true, "messages": [{"role": "user", "content": "Hi"}]});
-    vm.request_body(ID, host.offer(body.to_string()), true);
-
+    ask(host, vm, ID);
     let destinations = host.state().headers[warmroute_core::headers::DESTINATION].clone();
     let picked = destinations.split(',').next().unwrap().to_owned();
     host.state().properties.insert("upstream\0address".into(), picked);

@@ -153,6 +153,12 @@ impl<'a> Call<'a> {
                 process.store(key, self.bytes(value, len));
                 Ok(())
             }
+            // Queues only hasten what a tick does too, so these never ring.
+            ("proxy_register_shared_queue", &[_, _, out]) => {
+                self.write_u32(out, 1);
+                Ok(())
+            }
+            ("proxy_enqueue_shared_queue", _) => Ok(()),
             _ => return None,
         })
     }

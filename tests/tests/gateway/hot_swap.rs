@@ -18,9 +18,13 @@ struct Swapper {
 
 impl Swapper {
     async fn up(fleet: &[Replica]) -> Self {
+        Self::up_with(config(fleet)).await
+    }
+
+    async fn up_with(config: serde_json::Value) -> Self {
         let (module, folder) = (built_in_module(), Folder::default());
         let file = folder.write("filter.wasm", &module);
-        let gateway = Gateway::up_with(config(fleet), &["--filter", &file]).await;
+        let gateway = Gateway::up_with(config, &["--filter", &file]).await;
         gateway.until_fresh().await;
         Self { gateway, module, folder }
     }
@@ -67,6 +71,33 @@ async fn held_streams_stay_counted_across_scrapes_a_reload_and_a_swap() {
     for stream in streams {
         assert!(stream.finish().await.body.ends_with("data: [DONE]\n\n"));
     }
+    gateway.admin().until_idle().await;
+}
+
+#[tokio::test]
+async fn requests_that_wait_are_served_after_a_swap() {
+    let [only] = replicas();
+    let mut config = config([&only]);
+    config["warmroute"]["max_requests_per_replica"] = 1.into();
+    config["warmroute"]["queue"]["wait_at_limit"] = true.into();
+    let swapper = Swapper::up_with(config).await;
+    let gateway = &swapper.gateway;
+    let running = gateway.open(chat("first").held(Hold::Decode)).await;
+
+    let waiting = (0..4).map(|seed| gateway.ok(chat(&text(seed, 100)).streamed()));
+    let swap = async {
+        let metrics = async || gateway.admin().get("/metrics").await.body;
+        let has_four = |line: &str| {
+            line.starts_with("warmroute_pool_waiting_requests") && line.ends_with(" 4")
+        };
+        until("four requests wait", async || metrics().await.lines().any(has_four)).await;
+        swapper.swap(1).await;
+        assert_eq!(only.served(), 1);
+        only.release();
+        running.finish().await;
+    };
+    tokio::join!(futures::future::join_all(waiting), swap);
+    assert_eq!(only.served(), 5);
     gateway.admin().until_idle().await;
 }
 
