@@ -7,7 +7,7 @@ use std::time::Duration;
 use nix::sys::signal::{Signal, kill};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
-use warmroute_sim::replica::{Kind, Replica, Spec, Telemetry};
+use warmroute_sim::replica::{Failure, Kind, Replica, Spec, Telemetry, Worker};
 use warmroute_tests::harness::*;
 
 use crate::load::Target;
@@ -27,12 +27,15 @@ pub(crate) enum Fault {
     KillEnvoy,
     KillReplica,
     FreezeReplica,
+    HangWorker,
+    FailInStream,
+    Refuse,
     StallMetrics,
     SwapFilter,
 }
 
 impl Fault {
-    pub(crate) const ALL: [Self; 10] = [
+    pub(crate) const ALL: [Self; 13] = [
         Self::KillAgent,
         Self::FreezeAgent,
         Self::EditConfig,
@@ -41,13 +44,21 @@ impl Fault {
         Self::KillEnvoy,
         Self::KillReplica,
         Self::FreezeReplica,
+        Self::HangWorker,
+        Self::FailInStream,
+        Self::Refuse,
         Self::StallMetrics,
         Self::SwapFilter,
     ];
 
-    /// Whether both need the same process.
+    /// Whether both need the same process. Two replicas do not fail at once either, since a request
+    /// is repeated only once.
     pub(crate) fn clashes(self, other: Self) -> bool {
-        let groups = [Self::KillAgent..=Self::EditConfig, Self::KillGateway..=Self::KillEnvoy];
+        let groups = [
+            Self::KillAgent..=Self::EditConfig,
+            Self::KillGateway..=Self::KillEnvoy,
+            Self::KillReplica..=Self::Refuse,
+        ];
         groups.iter().any(|group| group.contains(&self) && group.contains(&other))
     }
 }
@@ -74,6 +85,9 @@ impl Rig {
         let process = Process::start(command.arg(format!("--speedup={SPEEDUP}"))).await;
         let mut config = config(&replicas);
         refs(&mut config).push(json!({"endpoint": process.addr("replica")}));
+        // There are more clients than places, so some requests always wait.
+        config["warmroute"]["max_requests_per_replica"] = 2.into();
+        config["warmroute"]["queue"]["wait_at_limit"] = true.into();
         let agent = Agent::start(&config, &[]).await;
 
         let folder = Folder::default();
@@ -126,7 +140,13 @@ impl Rig {
             }
             Fault::FreezeReplica => {
                 self.process.signal(Signal::SIGSTOP);
-                return Some(Target::Replica(self.process_addr()));
+            }
+            Fault::HangWorker | Fault::FailInStream | Fault::Refuse => {
+                self.replicas[random.usize(..self.replicas.len())].inject(|faults| match fault {
+                    Fault::HangWorker => faults.worker = Worker::Frozen,
+                    Fault::Refuse => faults.fail_with = Some(429),
+                    _ => faults.failure = Some(Failure::Error { code: 500, after_tokens: 0 }),
+                });
             }
             Fault::StallMetrics => self.set_telemetry(&Telemetry::Stalled),
             Fault::SwapFilter => {
@@ -156,6 +176,14 @@ impl Rig {
                 self.replicas.iter().filter(hit).for_each(|replica| replica.restart().unwrap());
             }
             Fault::FreezeReplica => self.process.signal(Signal::SIGCONT),
+            Fault::HangWorker | Fault::FailInStream | Fault::Refuse => {
+                for replica in &self.replicas {
+                    replica.inject(|faults| {
+                        (faults.worker, faults.fail_with, faults.failure) =
+                            (Worker::Running, None, None);
+                    });
+                }
+            }
             Fault::StallMetrics => self.set_telemetry(&Telemetry::Live),
             Fault::SwapFilter => {}
         }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
 use warmroute_core::decision::Reason;
-use warmroute_core::headers::REPLICA;
+use warmroute_core::headers::{QUEUE_MS, REPLICA};
 use warmroute_sim::replica::{BODY_HASH, body_hash, generated_text};
 use warmroute_tests::harness::{Reply, Request, http_client, text};
 
@@ -31,15 +31,24 @@ pub(crate) struct Failure {
     pub(crate) ended: Instant,
     /// Whether it ended normally with a body changed, which no fault excuses.
     pub(crate) corrupt: bool,
+    pub(crate) had_token: bool,
     #[expect(dead_code, reason = "it is printed when the run fails")]
     detail: String,
+}
+
+/// Counts of the replies that arrived whole.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Totals {
+    pub(crate) whole: u64,
+    /// Those among them that waited in the queue.
+    pub(crate) waited: u64,
 }
 
 #[derive(Default)]
 struct Board {
     gateways: Vec<String>,
     stopping: bool,
-    whole: u64,
+    totals: Totals,
     failures: Vec<Failure>,
     /// When each target's latest request with a fresh pick was sent.
     routed: HashMap<Target, Instant>,
@@ -73,12 +82,12 @@ impl Load {
         std::mem::take(&mut self.board.lock().unwrap().failures)
     }
 
-    /// Lets running requests end, and gives the count of whole replies and the last failures.
-    pub(crate) async fn stop(self) -> (u64, Vec<Failure>) {
+    /// Lets running requests end, and gives the totals and the last failures.
+    pub(crate) async fn stop(self) -> (Totals, Vec<Failure>) {
         self.board.lock().unwrap().stopping = true;
         self.clients.join_all().await;
         let mut board = self.board.lock().unwrap();
-        (board.whole, std::mem::take(&mut board.failures))
+        (board.totals, std::mem::take(&mut board.failures))
     }
 }
 
@@ -105,11 +114,15 @@ async fn client(board: Arc<Mutex<Board>>, number: u64, mut random: fastrand::Rng
 
         let sent = Instant::now();
         let mut targets = vec![Target::Gateway(gateway)];
+        let mut had_token = false;
         let outcome = async {
-            let stream = request.open(&http, &url).await?;
+            let mut stream = request.open(&http, &url).await?;
             let replica = stream.reply.served_by().or(stream.reply.header(REPLICA).parse().ok());
             targets.extend(replica.map(Target::Replica));
-            stream.try_finish().await
+            while stream.next().await?.is_some() {
+                had_token = had_token || stream.reply.body.contains(generated_text(1).as_str());
+            }
+            reqwest::Result::Ok(stream.reply)
         };
         let fault = match outcome.await {
             Err(error) => Some((false, format!("{error:?}"))),
@@ -122,7 +135,8 @@ async fn client(board: Arc<Mutex<Board>>, number: u64, mut random: fastrand::Rng
             }
         };
         if let Some((corrupt, detail)) = fault {
-            let failure = Failure { targets, sent, ended: Instant::now(), corrupt, detail };
+            let failure =
+                Failure { targets, sent, ended: Instant::now(), corrupt, had_token, detail };
             board.lock().unwrap().failures.push(failure);
         }
         tokio::time::sleep(THINK).await;
@@ -131,7 +145,8 @@ async fn client(board: Arc<Mutex<Board>>, number: u64, mut random: fastrand::Rng
 
 impl Board {
     fn note_whole(&mut self, reply: &Reply, targets: &[Target], sent: Instant) {
-        self.whole += 1;
+        self.totals.whole += 1;
+        self.totals.waited += u64::from(reply.header(QUEUE_MS) != "0");
         let picked = Reason::ALL.iter().any(|why| why.is_pick() && why.as_str() == reply.reason());
         for target in targets.iter().filter(|_| picked && reply.freshness() == "fresh") {
             let latest = self.routed.entry(*target).or_insert(sent);

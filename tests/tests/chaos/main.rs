@@ -1,5 +1,6 @@
 //! Streams through two gateways while the agent, replicas and a gateway are killed, frozen and
-//! restarted, metrics stall, the filter is swapped and the config is edited.
+//! restarted, replicas hang, fail and refuse, metrics stall, the filter is swapped and the config is
+//! edited.
 //!
 //! `make chaos` runs it. The seed fixes the faults, their order and their lengths; how they
 //! interleave with requests is up to the machine.
@@ -13,14 +14,13 @@ use warmroute_core::settings::Settings;
 use warmroute_tests::harness::{until, until_eq};
 
 use crate::faults::{Fault, Rig};
-use crate::load::{Failure, Load, Target};
+use crate::load::{Failure, Load, Target, Totals};
 
 /// How long after the TTL routing must be back.
 const RECOVERY_MARGIN: Duration = Duration::from_secs(2);
 
 /// A time during which requests on one target may fail.
 struct Outage {
-    fault: Fault,
     target: Target,
     began: Instant,
     /// When the fault was fully in place.
@@ -30,9 +30,11 @@ struct Outage {
 
 impl Outage {
     fn excuses(&self, failure: &Failure) -> bool {
-        // A request sent after a replica died must go to another one.
-        let sent_by = if self.fault == Fault::KillReplica { self.struck } else { self.healed };
+        // A request must go to another replica unless its own had begun to answer before it died.
+        let is_replica = matches!(self.target, Target::Replica(_));
+        let sent_by = if is_replica { self.struck } else { self.healed };
         failure.targets.contains(&self.target)
+            && (failure.had_token || !is_replica)
             && failure.sent <= sent_by
             && failure.ended >= self.began
     }
@@ -60,7 +62,7 @@ fn deal(random: &mut fastrand::Rng) -> Vec<Vec<Fault>> {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "`make chaos` runs it"]
-async fn only_requests_on_a_killed_or_frozen_process_fail() {
+async fn only_requests_on_a_lost_gateway_or_in_mid_reply_fail() {
     let seed = setting("CHAOS_SEED", 1);
     let duration = Duration::from_secs(setting("CHAOS_SECONDS", 0));
     let ttl = Duration::from_millis(Settings::default().ttl_ms);
@@ -88,7 +90,7 @@ async fn only_requests_on_a_killed_or_frozen_process_fail() {
             rig.heal(fault, target).await;
             load.set_gateways(rig.gateway_urls());
             let healed = Instant::now();
-            outages.extend(target.map(|target| Outage { fault, target, began, struck, healed }));
+            outages.extend(target.map(|target| Outage { target, began, struck, healed }));
         }
 
         let healed = Instant::now();
@@ -105,7 +107,9 @@ async fn only_requests_on_a_killed_or_frozen_process_fail() {
         let recovery = healed.elapsed();
         let faults = Vec::from_iter(struck.iter().map(|(fault, ..)| fault));
         println!("{faults:?} for {length:.1?}: routing was back after {recovery:.1?}");
-        assert!(recovery <= ttl + RECOVERY_MARGIN, "the last to be back: {last_back:?}");
+        // A replica's back-off doubles, so it can outlast the fault by as long again.
+        let back_off = if faults.contains(&&Fault::FailInStream) { length } else { Duration::ZERO };
+        assert!(recovery <= ttl + back_off + RECOVERY_MARGIN, "the last to be back: {last_back:?}");
         rig.until_swapped().await;
         excused += judge(load.take_failures(), &outages);
 
@@ -114,10 +118,13 @@ async fn only_requests_on_a_killed_or_frozen_process_fail() {
         }
     }
 
-    let (whole, failures) = load.stop().await;
+    let (Totals { whole, waited }, failures) = load.stop().await;
     excused += judge(failures, &outages);
     rig.until_idle().await;
-    println!("{whole} streams arrived whole; {excused} failed on a killed or frozen process");
+    println!(
+        "{whole} streams arrived whole, {waited} after a wait; {excused} failed with a process"
+    );
+    assert!(waited > 0, "no request waited, so the queue was not tried");
     assert!(excused > 0, "no fault hit a request, so the run showed nothing");
 }
 
