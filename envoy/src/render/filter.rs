@@ -20,8 +20,12 @@ pub(super) fn extension_config(spec: &Spec, extras: &Extras, module: &Path) -> V
     plugin(NAME, module, &plugin_config(spec, extras), !spec.filter.header_only)
 }
 
-pub(super) fn retries_config(module: &Path) -> Value {
-    plugin(RETRIES, module, &json!({ "role": "upstream" }), true)
+/// A module that predates roles takes this for one more router. It gets no path to route, and it
+/// needs the agents since it may come to hold the link.
+pub(super) fn retries_config(spec: &Spec, extras: &Extras, module: &Path) -> Value {
+    let mut config = plugin_config(spec, extras);
+    (config["role"], config["paths"]) = (json!("upstream"), json!(["none"]));
+    plugin(RETRIES, module, &config, true)
 }
 
 /// The entry in a chain for a plugin that is kept in a file of its own.

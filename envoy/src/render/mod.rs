@@ -75,7 +75,7 @@ impl File {
 pub(crate) fn files(spec: &Spec, extras: &Extras, dir: &Path, running: Vec<Value>) -> Vec<File> {
     let module_name = format!("{MODULE_PREFIX}{}.wasm", spec.filter.module.sha256());
     let filter = filter::extension_config(spec, extras, &dir.join(&module_name));
-    let retries = filter::retries_config(&dir.join(&module_name));
+    let retries = filter::retries_config(spec, extras, &dir.join(&module_name));
     let module = spec.filter.module.bytes().to_vec();
     let (mut clusters, endpoints) = clusters::all(spec, extras, dir);
     let leaving = running

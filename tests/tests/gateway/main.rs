@@ -8,6 +8,7 @@ mod keys;
 mod lifecycle;
 mod live_edits;
 mod other_hosts;
+mod released;
 mod reporting;
 mod security;
 mod support;
