@@ -11,3 +11,8 @@ bench: wasm-target envoy $(RIVALS:%=$(TOOLS)/python/%/installed) ## Compare TTFT
 	$(TARGET)/release/examples/ttft --warmroute $(RELEASE_BIN) --rivals $(TOOLS)/python \
 		$(if $(TRACE),--trace '$(TRACE)') $(if $(WORKLOADS),--workload $(WORKLOADS)) \
 		$(if $(SCENARIOS),--scenario $(SCENARIOS)) $(if $(ROUTERS),--router $(ROUTERS)) $(BENCH_FLAGS)
+
+.PHONY: bench-queue
+
+bench-queue: ## Measure a dispatch with 10,000 requests waiting, beside 100
+	cargo test --locked --release --package warmroute-core --test routing -- --ignored --nocapture queue::

@@ -273,6 +273,55 @@ fn cold_work_waits_for_cache_room_while_warm_work_passes() {
 }
 
 #[test]
+fn a_conversation_that_was_sent_only_for_its_long_wait_has_to_wait_again() {
+    let (mut bench, _) = full_cache(true);
+    bench.edit(|fleet| fleet.settings.queue.max_wait_ms = 100);
+    bench.observe([Signals { kv_capacity_tokens: Some(8_000), ..idle(0) }]);
+    let opening = text(9, 2_000);
+    for turns in [&[&opening, "Go on"][..], &[&opening, "Go on", "And on"]] {
+        let mut waiting = vec![bench.arrive(&chat_with("m", turns), &[])];
+        assert!(bench.next(&mut waiting).is_none(), "{}", turns.len());
+        bench.now += 100;
+        let overdue = bench.next(&mut waiting).unwrap();
+        assert_eq!(bench.answer(overdue, 200).wait_reason, Some(WaitReason::CacheRoom));
+    }
+}
+
+#[test]
+#[ignore = "a benchmark, which `make bench-queue` runs"]
+#[cfg(not(target_arch = "wasm32"))]
+fn a_dispatch_costs_little_more_with_10_000_waiting_than_with_100() {
+    const ROUNDS: u32 = 5_000;
+    let micros = |depth: u32| {
+        let mut bench = trusting(1);
+        let mut running = bench.send(&sized(20_000));
+        let (mut waiting, mut spent) = (std::collections::HashMap::new(), 0.0);
+        for number in 0..depth + ROUNDS {
+            let facts = sized(12_000 + number * 7_919 % 8_000);
+            let arrival = bench.arrive(&facts, &[(TENANT, &format!("tenant-{}", number % 8))]);
+            waiting.insert(arrival.id, arrival.exchange);
+            assert!(bench.router.dispatch(bench.now).is_none());
+            if number >= depth {
+                bench.answer(running, 200);
+                let start = std::time::Instant::now();
+                let dispatch = bench.router.dispatch(bench.now).unwrap();
+                spent += start.elapsed().as_secs_f64();
+                running = waiting.remove(&dispatch.id()).unwrap();
+                running.dispatched(dispatch, &mut bench.router, bench.now);
+                bench.router.updates().for_each(drop);
+            }
+        }
+        spent * 1e6 / f64::from(ROUNDS)
+    };
+    let (few, many) = (micros(100), micros(10_000));
+    println!(
+        "a dispatch: {few:.1} µs with 100 waiting, {many:.1} µs with 10,000: {:.2}x",
+        many / few
+    );
+    assert!(many <= 3.0 * few);
+}
+
+#[test]
 fn traffic_with_no_reuse_reserves_nothing() {
     let (mut bench, _) = full_cache(false);
     let _sent = [9, 10].map(|seed| bench.send(&chat(seed, 2_000)));
