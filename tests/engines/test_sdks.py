@@ -62,7 +62,7 @@ def lasting(value):
 
 @call
 def list_models(sdk):
-    return [model.id for model in sdk.openai.models.list()]
+    return [(model.id, model.max_model_len) for model in sdk.openai.models.list()]
 
 
 @call
