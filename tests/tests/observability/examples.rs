@@ -1,4 +1,4 @@
-//! The TensorRT-LLM and Triton examples, run as their pages say on simulated replicas.
+//! The examples, run as their pages say on simulated replicas.
 
 use std::process::Command;
 
@@ -46,4 +46,13 @@ async fn the_triton_example_runs() {
         },
     )
     .await;
+}
+
+#[tokio::test]
+async fn the_tenants_example_runs() {
+    let ask = |prompt: &str| {
+        chat(prompt).with("model", "qwen3-8b").header("authorization", "Bearer example-chat-key")
+    };
+    a_repeat_returns_to_its_replica(["vllm", "qwen3-8b", "examples/tenants/warmroute.yaml"], ask)
+        .await;
 }
