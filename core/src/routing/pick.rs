@@ -215,6 +215,11 @@ impl Router {
             // Engines spread such work over their ranks by themselves.
             names_rank: terms.work == Work::Generates,
         };
+        if terms.gate.is_some() && !eligible.bound_to_response {
+            // Having no room is a reason to wait, but not to let a request fail.
+            let full = if settings.queue.wait_at_limit { &eligible.full[..] } else { &[] };
+            route.add_reserves(eligible.members.iter().chain(full).copied());
+        }
         route.keep_in_reach(|member| prompt.lists_adapter(self, member));
 
         let candidates = Vec::from_iter(ranking.leaders.iter().filter_map(|s| scorer.describe(s)));

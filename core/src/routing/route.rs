@@ -87,6 +87,13 @@ impl Route {
         if self.steers { self.member(self.prefill?.member) } else { None }
     }
 
+    /// Adds the first few of `members` that are not on the route yet.
+    pub(crate) fn add_reserves(&mut self, members: impl Iterator<Item = usize>) {
+        let is_new = |at: &usize| self.leaders.iter().all(|leader| leader.member != *at);
+        let missing = DESTINATIONS.saturating_sub(self.leaders.len());
+        self.reserves.insert_many(0, members.filter(is_new).take(missing));
+    }
+
     /// Makes a member that `is_sure` to take the request the first runner-up, if the pick is not.
     pub(crate) fn keep_in_reach(&mut self, is_sure: impl Fn(&Member) -> bool) {
         let all =

@@ -67,6 +67,24 @@ fn a_request_waits_only_while_every_replica_has_enough() {
 }
 
 #[test]
+fn a_replica_with_no_room_is_still_a_runner_up() {
+    let mut bench = Bench::new(2);
+    let first = bench.send(&chat(1, LONG));
+    let _second = bench.send(&chat(2, LONG));
+    let mut waiting = vec![bench.arrive(&chat(3, 400), &[])];
+    bench.answer(first, 200);
+    assert_eq!(bench.next(&mut waiting).unwrap().route().unwrap().destinations().len(), 2);
+
+    let mut bench = Bench::new(2);
+    bench.edit(|fleet| {
+        fleet.settings.max_requests_per_replica = Some(1);
+        fleet.settings.queue.wait_at_limit = true;
+    });
+    let _first = bench.send(&chat(1, 400));
+    assert_eq!(bench.send(&chat(2, 400)).route().unwrap().destinations().len(), 2);
+}
+
+#[test]
 fn the_next_request_goes_before_a_prefill_ends_but_only_one() {
     let mut bench = Bench::new(1);
     let _running = bench.send(&chat(1, LONG));

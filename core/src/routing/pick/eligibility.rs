@@ -91,6 +91,8 @@ pub(super) struct Eligible {
     pub(super) members: Vec<usize>,
     /// Those that are to be tried only after the others.
     pub(super) reserves: SmallVec<[usize; DESTINATIONS]>,
+    /// The first few that are left out only for `max_requests_per_replica`.
+    pub(super) full: SmallVec<[usize; DESTINATIONS]>,
     pub(super) avoided: Vec<Attempt>,
     pub(super) excluded: Vec<Excluded>,
     /// The youngest telemetry among them or, if there are none, in the pool.
@@ -124,6 +126,9 @@ impl Eligible {
                 Some(Exclusion::Ejected | Exclusion::Cordoned) if home == Some(member.slot) => None,
                 verdict => verdict,
             };
+            if verdict == Some(Exclusion::AtCapacity) && eligible.full.len() < DESTINATIONS {
+                eligible.full.push(at);
+            }
             match verdict.or(elsewhere.then_some(Exclusion::ResponseElsewhere)) {
                 Some(why) => eligible.exclude(member, why),
                 None => eligible.members.push(at),
