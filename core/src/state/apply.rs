@@ -22,6 +22,13 @@ impl Router {
     /// Applies an update that another router made. Each writer's updates must come in order, but any
     /// may be lost or repeated.
     pub fn update(&mut self, update: &Update, now: Millis) {
+        // Nothing would ever release a charge in our name that we did not make.
+        if !matches!(update, Update::Placed(placed) if placed.ticket.writer == self.writer()) {
+            self.absorb(update, now);
+        }
+    }
+
+    pub(super) fn absorb(&mut self, update: &Update, now: Millis) {
         self.queue.look_again();
         match update {
             Update::Placed(placed) => self.place(placed, now),

@@ -177,7 +177,7 @@ impl Router {
     }
 
     pub(crate) fn apply_own(&mut self, update: &Update, now: Millis) {
-        self.update(update, now);
+        self.absorb(update, now);
         // A reply that is not streamed shows no first token, so its pending tokens drain by the clock.
         if let Update::Placed(placed) = update
             && !placed.streamed
