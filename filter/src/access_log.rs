@@ -1,36 +1,48 @@
 //! Puts the essentials of a request where Envoy's access log and trace tags can read them.
 
-use warmroute_core::decision::DecisionRecord;
+use warmroute_core::decision::{Decision, DecisionRecord};
 use warmroute_core::headers;
 
 use crate::host::Host;
 
-pub(crate) fn publish(host: &dyn Host, record: &DecisionRecord) {
-    let (decision, usage) = (&record.decision, &record.usage);
+/// At the pick, so that routes and later filters can read it too.
+pub(crate) fn publish_decision(host: &dyn Host, decision: &Decision) {
     let picked = decision.picked();
     let texts = [
         ("warmroute_model", Some(decision.model.as_str())),
         ("warmroute_reason", Some(decision.reason.as_str())),
         ("warmroute_freshness", Some(decision.freshness.as_str())),
         ("warmroute_picked", picked.map(|picked| picked.endpoint.as_str())),
+    ];
+    let numbers = [
+        ("warmroute_telemetry_age_ms", decision.telemetry_age_ms),
+        ("warmroute_predicted_cached_tokens", picked.map(|picked| picked.cached_tokens.into())),
+    ];
+    publish(host, &texts, &numbers);
+}
+
+pub(crate) fn publish_end(host: &dyn Host, record: &DecisionRecord) {
+    let texts = [
         ("warmroute_tenant", record.tenant.as_deref()),
         ("warmroute_class", record.class.as_deref()),
         ("warmroute_outcome", record.outcome.map(|outcome| outcome.as_str())),
     ];
+    let numbers = [
+        ("warmroute_queue_ms", Some(record.queue_ms)),
+        ("warmroute_ttft_ms", record.ttft_ms),
+        ("warmroute_prompt_tokens", record.usage.prompt_tokens.map(Into::into)),
+        ("warmroute_cached_tokens", record.usage.cached_tokens.map(Into::into)),
+        ("warmroute_output_tokens", record.usage.output_tokens.map(Into::into)),
+    ];
+    publish(host, &texts, &numbers);
+}
+
+fn publish(host: &dyn Host, texts: &[(&str, Option<&str>)], numbers: &[(&str, Option<u64>)]) {
     for (name, text) in texts {
         if let Some(text) = text {
             host.set_property(name, &headers::escape(text));
         }
     }
-    let numbers = [
-        ("warmroute_telemetry_age_ms", decision.telemetry_age_ms),
-        ("warmroute_predicted_cached_tokens", picked.map(|picked| picked.cached_tokens.into())),
-        ("warmroute_queue_ms", Some(record.queue_ms)),
-        ("warmroute_ttft_ms", record.ttft_ms),
-        ("warmroute_prompt_tokens", usage.prompt_tokens.map(Into::into)),
-        ("warmroute_cached_tokens", usage.cached_tokens.map(Into::into)),
-        ("warmroute_output_tokens", usage.output_tokens.map(Into::into)),
-    ];
     for (name, number) in numbers {
         if let Some(number) = number {
             host.set_property(name, &number.to_string());

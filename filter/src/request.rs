@@ -7,6 +7,7 @@ use warmroute_core::exchange::{
 use warmroute_core::head::Head;
 use warmroute_core::{Millis, headers};
 
+use crate::access_log;
 use crate::host::{Buffer, ContextId, Flow, HeaderMap, Host, UPSTREAM_ADDRESS};
 use crate::tries::PLAN;
 use crate::worker::Worker;
@@ -180,7 +181,11 @@ impl Requests {
     ) -> Option<Answer> {
         let exchange = self.exchange_mut(id)?;
         let action = exchange.dispatched(dispatch, &mut worker.router, now);
-        worker.stats.decided(exchange.decision()?.reason);
+        let decision = exchange.decision()?;
+        worker.stats.decided(decision.reason);
+        if worker.config.filter_state {
+            access_log::publish_decision(&*worker.host, decision);
+        }
         let set = |name, value: &str| worker.host.set_header(HeaderMap::Request, name, value);
         if let Some(route) = exchange.route() {
             route.headers(usize::MAX, set);

@@ -247,11 +247,15 @@ impl Worker {
 
     /// Releases a request, and queues its record.
     pub(crate) fn end(&mut self, mut exchange: Exchange, end: End, now: Millis) {
+        let was_picked = exchange.decision().is_some();
         let record = exchange.end(end, &mut self.router, now, now.wrapping_add(self.unix_offset));
         self.share(now);
         if let Some(record) = record {
             if self.config.filter_state {
-                access_log::publish(&*self.host, &record);
+                if !was_picked {
+                    access_log::publish_decision(&*self.host, &record.decision);
+                }
+                access_log::publish_end(&*self.host, &record);
             }
             let dropped = self.records.push(&encode_record(record));
             self.stats.records_dropped.add(dropped);
