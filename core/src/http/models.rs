@@ -28,7 +28,7 @@ pub(crate) fn list(fleet: &Fleet, head: &Head) -> String {
         // Only a catch-all pool's aliases are models in their own right.
         let aliases = if pool.catch_all { &pool.aliases[..] } else { &[] };
         for name in std::iter::once(&pool.model).chain(aliases).chain(&pool.adapters) {
-            if may_use(head, name, pool) && listed.insert(name) {
+            if may_use(head, name, pool) && !is_placeholder(name, pool) && listed.insert(name) {
                 cards.push(card(name, pool, head.error_shape));
             }
         }
@@ -48,9 +48,15 @@ pub(crate) fn one(fleet: &Fleet, head: &Head, name: &str) -> Option<String> {
         std::iter::once(&pool.model).chain(&pool.aliases).chain(&pool.adapters).any(|it| it == name)
     };
     let pool = fleet.pools.iter().find(has_name).filter(|pool| may_use(head, name, pool))?;
-    Some(card(name, pool, head.error_shape).to_string())
+    (!is_placeholder(name, pool)).then(|| card(name, pool, head.error_shape).to_string())
 }
 
 fn may_use(head: &Head, name: &str, pool: &Pool) -> bool {
     head.may_use(&[name, if pool.catch_all { name } else { &pool.model }])
+}
+
+/// What a pool is called until its engines have said which model they serve.
+fn is_placeholder(name: &str, pool: &Pool) -> bool {
+    let mut served = pool.replicas.iter().flat_map(|replica| &replica.served_models);
+    pool.catch_all && name == "default" && !served.any(|it| it == name)
 }
