@@ -183,7 +183,10 @@ fn cordoned(pool: &Pool) -> BTreeSet<SocketAddr> {
 /// Whether `replica` accepts one of its pool's names, as far as is known.
 fn takes_a_name(pool: &Pool, replica: &Replica) -> bool {
     let served = &replica.served_models;
-    let is_pools = |name: &String| *name == pool.model || pool.aliases.contains(name);
+    let is_pools = |name: &String| match &pool.served_name {
+        Some(sent) => name == sent,
+        None => *name == pool.model || pool.aliases.contains(name),
+    };
     pool.catch_all || served.is_empty() || served.iter().any(is_pools)
 }
 

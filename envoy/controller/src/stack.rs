@@ -99,6 +99,9 @@ impl Stack {
         controller.follow_fleet().await;
         let (traffic, envoy_admin) =
             (controller.gateway.traffic_address(), controller.gateway.admin_address());
+        if let Some(agent) = &agent {
+            agent.gateway_url.send_replace(Some(format!("{scheme}://{traffic}")));
+        }
         let leaving = Arc::clone(&controller.leaving);
         let controller = AbortOnDropHandle::new(tokio::spawn(async move {
             stop.run_until_cancelled(controller.run()).await;

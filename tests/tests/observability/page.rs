@@ -127,10 +127,7 @@ async fn a_request_is_found_by_keyboard_and_its_link_opens_it_again() {
     let gateway = Gateway::up_with(config(&pool), &["--decisions", &log]).await;
     gateway.until_fresh().await;
     let browser = Browser::open(gateway.admin().url()).await;
-    assert_contains(
-        &browser.until_shown("#decisions", "curl").await,
-        &["/v1/chat/completions", MODEL],
-    );
+    assert_contains(&browser.until_shown("#decisions", "curl").await, &[gateway.url(), MODEL]);
 
     let ask = |id| chat(&text(1, 4_000)).header("x-request-id", id);
     gateway.ok_each([ask("cold"), ask("warm & #1")]).await;
