@@ -25,6 +25,7 @@ pub(super) fn extension_config(spec: &Spec, extras: &Extras, module: &Path) -> V
 pub(super) fn retries_config(spec: &Spec, extras: &Extras, module: &Path) -> Value {
     let mut config = plugin_config(spec, extras);
     (config["role"], config["paths"]) = (json!("upstream"), json!(["none"]));
+    config["fleet"] = json!({});
     plugin(RETRIES, module, &config, true)
 }
 

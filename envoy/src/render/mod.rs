@@ -95,7 +95,7 @@ pub(crate) fn files(spec: &Spec, extras: &Extras, dir: &Path, running: Vec<Value
         File::watched(CLUSTERS, &overlap, clusters::hold_credentials(&overlap)),
         File::watched(ROUTES, &[routes::table(spec, extras)], !spec.api_keys.is_empty()),
         File::watched(FILTER, &[filter], filter_is_private),
-        File::watched(RETRIES, &[retries], false),
+        File::watched(RETRIES, &[retries], spec.filter.agent_token.is_some()),
         File::watched(LISTENERS, &[listener::traffic(spec, extras, dir)], spec.tls.is_some()),
         File::watched(CLUSTERS, &clusters, clusters::hold_credentials(&clusters)),
         File::json(BOOTSTRAP, &bootstrap(spec, dir), false),
