@@ -40,8 +40,8 @@ async fn complete(agent: &Agent, body: &[u8]) -> (Headers, Headers) {
     let mut call = Call::open(agent).await.unwrap();
     let routed = call.post(&[], body).await.unwrap();
     let response = call.respond(&routed[DESTINATION]).await;
-    call.stream(b"data: {\"choices\":[]}\n\n", false).await;
-    call.stream(b"", true).await;
+    call.stream(b"data: {\"choices\":[{\"delta\":{\"content\":\"Hi\"}}]}\n\n", false).await;
+    call.stream(b"data: [DONE]\n\n", true).await;
     (routed, response)
 }
 

@@ -187,9 +187,11 @@ async fn no_request_fails_after_replicas_die_while_envoy_balances() {
 }
 
 #[tokio::test]
-async fn a_request_that_a_replica_has_seen_is_never_sent_again() {
+async fn with_retries_off_a_request_that_a_replica_has_seen_is_never_sent_again() {
     let fleet = replicas::<2>();
-    let gateway = Gateway::up(config(&fleet)).await;
+    let mut config = config(&fleet);
+    config["warmroute"]["retry"] = false.into();
+    let gateway = Gateway::up(config).await;
     let insistent = chat("hello").header("x-envoy-retry-on", "5xx,reset");
     let kill_its_replica = async {
         let holder = async || fleet.iter().find(|replica| replica.in_flight() > 0);

@@ -88,7 +88,7 @@ async fn requests_that_wait_are_served_after_a_swap() {
     let swap = async {
         let metrics = async || gateway.admin().get("/metrics").await.body;
         let has_four = |line: &str| {
-            line.starts_with("warmroute_pool_waiting_requests") && line.ends_with(" 4")
+            line.starts_with("warmroute_pool_waiting_requests") && line.ends_with(" 4.0")
         };
         until("four requests wait", async || metrics().await.lines().any(has_four)).await;
         swapper.swap(1).await;

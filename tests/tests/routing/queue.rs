@@ -28,7 +28,7 @@ async fn until_waiting(gateway: &Gateway, requests: u64) {
         let line = metrics.lines().find(|line| line.starts_with("warmroute_pool_waiting_requests"));
         line.and_then(|line| line.rsplit(' ').next()?.parse().ok())
     };
-    until_eq("the requests waiting", Some(requests), waiting).await;
+    until_eq("the requests waiting", Some(requests as f64), waiting).await;
 }
 
 fn with(mut config: Value, settings: Value) -> Value {
