@@ -21,16 +21,22 @@ async fn a_search_finds_what_the_page_shows_in_any_letter_case() {
     let ask = |id: &str| chat(&text(1, 4_000)).header("x-request-id", id);
     let cold = gateway.ok(ask("Cold-a4045")).await;
     gateway.ok(ask("warm")).await;
-    gateway.send(ask("stray").with("model", "GPT-typo")).await;
+    let stray = gateway.send(ask("stray").with("model", "GPT-typo")).await;
     let all = json!(["Cold-a4045", "stray", "warm"]);
     until_eq("the records", all, async || found(&gateway, "").await).await;
 
     let backend_ref = format!("REPLICA-{}", cold.served_by().unwrap().port());
+    // Envoy chose the stray's replica at random.
+    let on_ref = if stray.header("x-warmroute-replica") == cold.header("x-warmroute-replica") {
+        json!(["Cold-a4045", "stray", "warm"])
+    } else {
+        json!(["Cold-a4045", "warm"])
+    };
     for (words, ids) in [
         ("prefix affinity", json!(["warm"])),
         ("prefix_affinity", json!(["warm"])),
         ("cOLD", json!(["Cold-a4045"])),
-        (&backend_ref, json!(["Cold-a4045", "warm"])),
+        (&backend_ref, on_ref),
         ("404", json!(["stray"])),
         ("rejected", json!(["stray"])),
         ("gpt-typo", json!(["stray"])),
