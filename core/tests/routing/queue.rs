@@ -308,6 +308,7 @@ fn a_conversation_that_was_sent_only_for_its_long_wait_has_to_wait_again() {
 #[test]
 #[ignore = "a benchmark, which `make bench-queue` runs"]
 #[cfg(not(target_arch = "wasm32"))]
+#[expect(clippy::disallowed_methods, reason = "a benchmark reads the clock")]
 fn a_dispatch_costs_little_more_with_10_000_waiting_than_with_100() {
     const ROUNDS: u32 = 5_000;
     let micros = |depth: u32| {
