@@ -76,7 +76,8 @@ impl Tries {
                 0 => attempt.body_arrived(end, || replica(host)),
                 _ => Verdict::Release,
             };
-        self.carry_out(id, verdict, host)
+        // Envoy 1.36 would pass the end on even though it retries, and so end the client's stream.
+        self.carry_out(id, if end { Verdict::Release } else { verdict }, host)
     }
 
     /// Ends the holds that have lasted too long or whose replica has stalled, and returns the plans
@@ -121,6 +122,10 @@ impl Tries {
         let (Verdict::Retry, Some(attempt)) = (verdict, attempt) else { return Step::default() };
         host.set_property(PLAN, &attempt.plan().encode());
         host.set_header(HeaderMap::Response, headers::RETRY, "1");
+        if attempt.bytes_read() > 0 {
+            // Envoy 1.36 would send the held body to the client, ahead of the retry's headers.
+            host.set_buffer(Buffer::ResponseBody, 0..attempt.bytes_read(), b"");
+        }
         Step { flow: Flow::Continue, failed: Some(attempt.plan().clone()) }
     }
 }
