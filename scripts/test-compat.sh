@@ -22,6 +22,7 @@ edition = "2024"
 warmroute-core.path = "$today/core"
 fastrand = "2"
 proptest = { version = "1", default-features = false, features = ["std"] }
+serde = "1"
 serde_json = "1"
 smallvec = "1"
 xxhash-rust = "0.8"
