@@ -21,7 +21,6 @@ use crate::request::id_hash;
 use crate::router::Router;
 use crate::state::pools::{Member, PoolView};
 use crate::state::replicas::ReplicaState;
-use crate::state::residents::guest_key;
 use crate::update::{LaneReport, Update};
 use crate::{Millis, elapsed};
 
@@ -193,10 +192,6 @@ impl Router {
         let mut pick = request.pick(self, None, now);
         if request.head.class.shed {
             pick.refuse(Refusal::shed(request.head.class.name()));
-        } else if request.wait_reason == Some(WaitReason::CacheRoom)
-            && let Some(placement) = &mut pick.placement
-        {
-            placement.footprint.key = guest_key(placement.footprint.key);
         }
         Some(Ready { id: *id, pick })
     }

@@ -59,14 +59,6 @@ impl Resident {
 pub(crate) struct Earlier {
     pub(crate) key: u64,
     pub(crate) idle_ms: Millis,
-    /// Whether it was sent only because it had waited too long.
-    pub(crate) is_guest: bool,
-}
-
-/// The key of a prompt that was sent with no room for it. Its conversation has yet to earn a place:
-/// if each that timed out stayed, the cache would soon be as crowded as with no queue.
-pub(crate) fn guest_key(key: u64) -> u64 {
-    key.wrapping_neg()
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -91,16 +83,11 @@ fn opening_key(footprint: &Footprint, slot: Slot) -> u64 {
 impl Residents {
     /// The prompt with this key, if it has ended lately.
     pub(crate) fn earlier(&self, key: u64, now: Millis) -> Option<Earlier> {
-        [(key, false), (guest_key(key), true)].into_iter().find_map(|(key, is_guest)| {
-            let since = self.idle_since(key)?;
-            Some(Earlier { key, idle_ms: elapsed(since, now), is_guest })
-        })
-    }
-
-    fn idle_since(&self, key: u64) -> Option<Millis> {
         match self.by_key.get(&key)?.state {
             State::InFlight(_) => None,
-            State::Expected { since } | State::Late { since } => Some(since),
+            State::Expected { since } | State::Late { since } => {
+                Some(Earlier { key, idle_ms: elapsed(since, now) })
+            }
         }
     }
 
@@ -111,7 +98,7 @@ impl Residents {
         slot: Slot,
         all: &mut Replicas,
     ) {
-        if self.idle_since(print.continues).is_some() {
+        if self.earlier(print.continues, 0).is_some() {
             self.take(print.continues, all);
         }
         let own_tokens = tokens.saturating_sub(print.shared_tokens);

@@ -291,21 +291,6 @@ fn cold_work_waits_for_cache_room_while_warm_work_passes() {
 }
 
 #[test]
-fn a_conversation_that_was_sent_only_for_its_long_wait_has_to_wait_again() {
-    let (mut bench, _) = full_cache(true);
-    bench.edit(|fleet| fleet.settings.queue.max_wait_ms = 100);
-    bench.observe([Signals { kv_capacity_tokens: Some(8_000), ..idle(0) }]);
-    let opening = text(9, 2_000);
-    for turns in [&[&opening, "Go on"][..], &[&opening, "Go on", "And on"]] {
-        let mut waiting = vec![bench.arrive(&chat_with("m", turns), &[])];
-        assert!(bench.next(&mut waiting).is_none(), "{}", turns.len());
-        bench.now += 100;
-        let overdue = bench.next(&mut waiting).unwrap();
-        assert_eq!(bench.answer(overdue, 200).wait_reason, Some(WaitReason::CacheRoom));
-    }
-}
-
-#[test]
 #[ignore = "a benchmark, which `make bench-queue` runs"]
 #[cfg(not(target_arch = "wasm32"))]
 #[expect(clippy::disallowed_methods, reason = "a benchmark reads the clock")]

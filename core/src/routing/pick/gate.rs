@@ -124,8 +124,7 @@ impl Gate<'_> {
         let age = scorer.overlap.history(slot, cache, |bytes| bytes).age_tokens as f64;
         let is_warm = uncached < own / 2.0 && reserved + age + uncached <= WARM_SHARE * size;
         let share = CACHE_SHARE + CLASS_CACHE_SHARE * f64::from(self.priority.signum());
-        let is_guest = prompt.earlier.is_some_and(|earlier| earlier.is_guest);
-        is_warm && !is_guest || has_room(reserved, own, share, size)
+        is_warm || has_room(reserved, own, share, size)
     }
 }
 

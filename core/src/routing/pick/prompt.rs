@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use super::scoring::Scorer;
 use super::{Placement, Query, Subjects, Terms};
-use crate::Millis;
 use crate::mix;
 use crate::request::{Mark, RequestFacts, id_hash};
 use crate::router::Router;
@@ -14,7 +13,6 @@ use crate::scan::Work;
 use crate::state::index::Key;
 use crate::state::pools::{Member, Naming, PoolView};
 use crate::state::replicas::Slot;
-use crate::state::residents::Earlier;
 use crate::update::Footprint;
 
 /// The size assumed for a prompt that could not be measured.
@@ -42,18 +40,11 @@ pub(super) struct Prompt<'a> {
     pub(super) session: Option<u64>,
     /// The replica that holds the stored response which it names.
     pub(super) response_home: Option<Slot>,
-    /// The turn that it continues, if that ended lately.
-    pub(super) earlier: Option<Earlier>,
 }
 
 impl<'a> Prompt<'a> {
     /// `None` if no pool can be told.
-    pub(super) fn of(
-        router: &'a Router,
-        query: &Query<'a>,
-        terms: &Terms<'_>,
-        now: Millis,
-    ) -> Option<Self> {
+    pub(super) fn of(router: &'a Router, query: &Query<'a>, terms: &Terms<'_>) -> Option<Self> {
         let facts = query.facts;
         let name = query.model.or(facts.model.as_deref());
         let response = facts.previous_response.map(Key::response);
@@ -94,10 +85,7 @@ impl<'a> Prompt<'a> {
             name: api.map_or(0, |api| short(mix(mix(scope, name.map_or(0, hash)), api as u64))),
             key: short(mix(pool.seed, terms.key.into())),
         };
-        let turns = facts.marks.iter().rev().skip(1).filter(|mark| mark.boundary);
-        let mut turns = turns.take(TURN_MESSAGES).map(|mark| overlap::key(scope, mark).0);
         Some(Self {
-            earlier: turns.find_map(|key| router.residents.earlier(key, now)),
             pool,
             naming,
             work: terms.work,
@@ -130,7 +118,11 @@ impl<'a> Prompt<'a> {
         // A replica that has served an adapter probably still holds it.
         keys.extend(self.adapter.map(|_| Key::mark(self.scope).0));
         let key = |mark: &Mark| overlap::key(self.scope, mark).0;
-        let (earlier, opening) = (self.earlier, scorer.overlap.shared_opening);
+        let turns = facts.marks.iter().rev().skip(1).filter(|mark| mark.boundary);
+        let residents = &scorer.router.residents;
+        let earlier =
+            turns.take(TURN_MESSAGES).find_map(|mark| residents.earlier(key(mark), scorer.now));
+        let opening = scorer.overlap.shared_opening;
         Placement {
             route,
             keys,
