@@ -1,9 +1,7 @@
 //! What only a series of scrapes can tell: recent rates, progress, restarts and loaded adapters.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::time::Duration;
-
-use tokio::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::histogram::Histogram;
 use crate::reading::{Counters, Reading};
@@ -33,8 +31,12 @@ struct Pulse {
 
 impl History {
     /// Makes the report for `reading`. The first one's rates cover the engine's whole life.
-    pub(crate) fn report(&mut self, mut reading: Reading, identity: Identity) -> Report {
-        let now = Instant::now();
+    pub(crate) fn report(
+        &mut self,
+        mut reading: Reading,
+        identity: Identity,
+        now: Instant,
+    ) -> Report {
         let restarted = went_backwards(&self.last, &reading.counters);
         if restarted {
             *self = Self::default();
@@ -98,20 +100,20 @@ mod tests {
 
     use super::*;
 
-    fn report(history: &mut History, seconds: f64, requests: f64) -> Report {
+    fn report(history: &mut History, seconds: f64, requests: f64, now: Instant) -> Report {
         let mut reading = Reading::answered(1.0);
         reading.counters.ttft = Histogram::from_totals(Some(seconds), Some(requests));
-        history.report(reading, Identity::of(EngineKind::Vllm))
+        history.report(reading, Identity::of(EngineKind::Vllm), now)
     }
 
-    #[tokio::test(start_paused = true)]
-    async fn latency_leaves_the_window_after_a_minute() {
-        let mut history = History::default();
-        report(&mut history, 900.0, 100.0);
+    #[test]
+    fn latency_leaves_the_window_after_a_minute() {
+        let (mut history, start) = (History::default(), Instant::now());
+        report(&mut history, 900.0, 100.0, start);
         let mut means = Vec::new();
-        for _ in 0..70 {
-            tokio::time::advance(Duration::from_secs(1)).await;
-            means.push(report(&mut history, 901.0, 102.0).observation.ttft.map(|l| l.mean_seconds));
+        for second in 1..=70 {
+            let report = report(&mut history, 901.0, 102.0, start + Duration::from_secs(second));
+            means.push(report.observation.ttft.map(|latency| latency.mean_seconds));
         }
         assert_eq!((means[0], means[58], means[69]), (Some(0.5), Some(0.5), None));
         assert!(history.snapshots.len() <= 14);

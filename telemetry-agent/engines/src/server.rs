@@ -121,7 +121,7 @@ impl Server {
             let (said, found) = (configured.as_str(), identity.engine.as_str());
             reading.hint(&format!("the ref says `engine: {said}`, but the metrics are {found}'s"));
         }
-        let mut report = self.history.report(reading, identity);
+        let mut report = self.history.report(reading, identity, Instant::now().into_std());
         if report.restarted {
             // It may have come back with other flags.
             self.known = None;
