@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use serde_json::Value;
 
 use super::client::{Reply, Stream, http_client};
+use super::fleet::MODEL;
 use super::wait::{until, until_eq, until_some};
 
 /// A client of an admin listener.
@@ -34,6 +35,22 @@ impl Admin {
     /// The fleet now.
     pub async fn status(&self) -> Value {
         self.get("/api/status").await.json()
+    }
+
+    /// The value of one series, named without `warmroute_`.
+    pub async fn metric(&self, series: &str) -> Option<f64> {
+        let (metrics, prefix) = (self.get("/metrics").await.body, format!("warmroute_{series} "));
+        metrics.lines().find_map(|line| line.strip_prefix(&prefix)?.parse().ok())
+    }
+
+    /// Waits for that series to have a value.
+    pub async fn until_metric(&self, series: &str, value: impl Into<f64>) {
+        until_eq(series, Some(value.into()), async || self.metric(series).await).await;
+    }
+
+    /// Waits for this many requests for [`MODEL`] to be held at the gateways.
+    pub async fn until_waiting(&self, requests: u32) {
+        self.until_metric(&format!("pool_waiting_requests{{model=\"{MODEL}\"}}"), requests).await;
     }
 
     /// The record of a finished request, once it has arrived.

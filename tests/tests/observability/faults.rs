@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use warmroute_sim::replica::{Faults, Worker};
 use warmroute_tests::harness::*;
 
-use crate::{assert_contains, explain_text, metric, status_text, until_metric};
+use crate::{assert_contains, explain_text, status_text};
 
 /// Breaks one of two replicas, and checks what each place says of it.
 async fn is_named(inject: fn(&mut Faults), outcome: &str, status: Option<u16>, advice: [&str; 2]) {
@@ -47,15 +47,15 @@ async fn is_named(inject: fn(&mut Faults), outcome: &str, status: Option<u16>, a
     assert_contains(&status_text(admin), &[&problem, advice[1], "1 replica needs attention"]);
     assert_eq!(admin.status().await["verdict"]["replica"], name);
     let gauge = format!(r#"replica_fault{{replica="{name}",outcome="{outcome}"}}"#);
-    assert_eq!(metric(admin, &gauge).await, Some(1.0));
-    assert!(metric(admin, r#"retries_total{model="simulated"}"#).await >= Some(1.0));
+    assert_eq!(admin.metric(&gauge).await, Some(1.0));
+    assert!(admin.metric(r#"retries_total{model="simulated"}"#).await >= Some(1.0));
 
     broken.inject(|faults| *faults = Faults::default());
     until("it serves again", async || ask().await["served"]["endpoint"] == name).await;
-    until_metric(admin, &gauge, 0).await;
+    admin.until_metric(&gauge, 0).await;
     until_eq("the problems", json!([]), async || admin.status().await["problems"].take()).await;
     assert_eq!(gateway.process.log().matches(&problem).count(), 1);
-    until_metric(admin, r#"requests_total{model="simulated",outcome="served"}"#, sent as f64).await;
+    admin.until_metric(r#"requests_total{model="simulated",outcome="served"}"#, sent as f64).await;
 }
 
 #[tokio::test]

@@ -18,7 +18,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::Value;
-use warmroute_tests::harness::{Admin, until_eq, warmroute_command};
+use warmroute_tests::harness::{Admin, warmroute_command};
 
 /// What a command did.
 struct Ran {
@@ -75,15 +75,4 @@ fn status_text(admin: &Admin) -> String {
 /// What `warmroute explain` prints.
 fn explain_text(admin: &Admin, id: &str) -> String {
     warmroute(&["explain", id, "--admin", admin.url()]).ok()
-}
-
-/// The value of one series, named without `warmroute_`.
-async fn metric(admin: &Admin, series: &str) -> Option<f64> {
-    let metrics = admin.get("/metrics").await.body;
-    let prefix = format!("warmroute_{series} ");
-    metrics.lines().find_map(|line| line.strip_prefix(&prefix)?.parse().ok())
-}
-
-async fn until_metric(admin: &Admin, series: &str, value: impl Into<f64>) {
-    until_eq(series, Some(value.into()), async || metric(admin, series).await).await;
 }

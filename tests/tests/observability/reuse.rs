@@ -3,7 +3,7 @@
 use serde_json::json;
 use warmroute_tests::harness::*;
 
-use crate::{assert_contains, explain_text, metric, status_text, until_metric, warmroute};
+use crate::{assert_contains, explain_text, status_text, warmroute};
 
 #[tokio::test]
 async fn a_replica_that_never_has_what_was_predicted_is_a_problem_until_it_does() {
@@ -35,7 +35,7 @@ async fn status_explain_and_the_metrics_give_the_caches_size_and_each_models_tok
     let (admin, size) = (gateway.admin(), only.spec().costs.kv_tokens);
     admin.until_field(only.addr(), "/cache/reported_tokens", size).await;
     let series = format!(r#"replica_cache_tokens{{replica="{}",source="reported"}}"#, only.addr());
-    assert_eq!(metric(admin, &series).await, Some(size as f64));
+    assert_eq!(admin.metric(&series).await, Some(size as f64));
     let shown = format!("{:.0}k", size as f64 / 1e3);
     assert_contains(&status_text(admin), &["CACHE", "LEARNED", &shown]);
 
@@ -55,7 +55,7 @@ async fn status_explain_and_the_metrics_give_the_caches_size_and_each_models_tok
         ("model_observed_cached_tokens_total", cached),
         ("time_per_output_token_seconds_count", sent),
     ] {
-        until_metric(admin, &format!(r#"{name}{{model="simulated"}}"#), value as f64).await;
+        admin.until_metric(&format!(r#"{name}{{model="simulated"}}"#), value as f64).await;
     }
 }
 
@@ -69,7 +69,7 @@ async fn a_shadow_trials_log_shows_what_routing_would_gain() {
     gateway.until_fresh().await;
     let asks = (0..20).flat_map(|seed| [chat(&text(seed, 4_000)), chat(&text(seed, 4_000))]);
     let replies = gateway.ok_each(asks).await;
-    assert_eq!(metric(gateway.admin(), "shadow").await, Some(1.0));
+    assert_eq!(gateway.admin().metric("shadow").await, Some(1.0));
 
     let trial = until_some("every record is in the log", async || {
         let trial = warmroute(&["replay", &log, "--json"]).json()["shadow"].take();

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use warmroute_sim::replica::{Hold, Kind, Spec, Telemetry};
 use warmroute_tests::harness::*;
 
-use crate::{assert_contains, metric, status_text, until_metric};
+use crate::{assert_contains, status_text};
 
 /// Waits for the verdict, and checks that `status` prints the same.
 async fn until_verdict(admin: &Admin, level: &str, text: &str) -> Value {
@@ -50,7 +50,7 @@ async fn requests_that_are_turned_away_make_it_bad() {
     held.finish().await;
     let text = "9 of 10 requests for simulated turned away in the last 30 s";
     assert_eq!(until_verdict(gateway.admin(), "bad", text).await["search"], "busy simulated");
-    until_metric(gateway.admin(), r#"requests_total{model="simulated",outcome="busy"}"#, 9).await;
+    gateway.admin().until_metric(r#"requests_total{model="simulated",outcome="busy"}"#, 9).await;
 }
 
 #[tokio::test]
@@ -115,6 +115,6 @@ async fn a_picker_that_has_been_called_counts_as_a_gateway() {
     while replies.message().await.unwrap().is_some() {}
 
     until_verdict(&agent.admin, "good", "routing").await;
-    assert_eq!(metric(&agent.admin, "gateways").await, Some(1.0));
+    assert_eq!(agent.admin.metric("gateways").await, Some(1.0));
     assert!(!status_text(&agent.admin).contains("No gateway"));
 }

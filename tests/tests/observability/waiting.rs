@@ -4,7 +4,7 @@ use serde_json::Value;
 use warmroute_core::admission::key_digest;
 use warmroute_tests::harness::*;
 
-use crate::{assert_contains, explain_text, metric, status_text, until_metric};
+use crate::{assert_contains, explain_text, status_text};
 
 #[tokio::test]
 async fn a_wait_and_its_reason_show_while_it_lasts_and_afterwards() {
@@ -14,14 +14,14 @@ async fn a_wait_and_its_reason_show_while_it_lasts_and_afterwards() {
     let gateway = Gateway::up(settings).await;
     let admin = gateway.admin();
     only.kill();
-    until_metric(admin, r#"pool_ready_replicas{model="simulated"}"#, 0).await;
+    admin.until_metric(r#"pool_ready_replicas{model="simulated"}"#, 0).await;
     gateway.sync().await;
-    assert_eq!(metric(admin, r#"pool_saturation{model="simulated"}"#).await, Some(0.0));
+    assert_eq!(admin.metric(r#"pool_saturation{model="simulated"}"#).await, Some(0.0));
 
     let request = chat("hi").header("x-request-id", "early").header("x-warmroute-class", "batch");
     let watch = async {
-        until_metric(admin, r#"pool_waiting_requests{model="simulated"}"#, 1).await;
-        assert_eq!(metric(admin, r#"pool_saturation{model="simulated"}"#).await, Some(1.0));
+        admin.until_metric(r#"pool_waiting_requests{model="simulated"}"#, 1).await;
+        assert_eq!(admin.metric(r#"pool_saturation{model="simulated"}"#).await, Some(1.0));
         let said = ["1 waiting at gateways", "(cold_start)", "waiting for a cold start"];
         assert_contains(&status_text(admin), &said);
         only.restart().unwrap();
@@ -31,9 +31,9 @@ async fn a_wait_and_its_reason_show_while_it_lasts_and_afterwards() {
     assert_contains(&explain_text(admin, "early"), &["its model had no ready replica", "batch"]);
     let waited = admin.decision("early").await["queue_ms"].as_f64().unwrap() / 1e3;
     assert!(waited > 0.0);
-    assert_eq!(metric(admin, r#"queue_wait_seconds_sum{class="batch"}"#).await, Some(waited));
-    until_metric(admin, r#"waits_total{model="simulated",reason="cold_start"}"#, 1).await;
-    until_metric(admin, r#"pool_waiting_requests{model="simulated"}"#, 0).await;
+    assert_eq!(admin.metric(r#"queue_wait_seconds_sum{class="batch"}"#).await, Some(waited));
+    admin.until_metric(r#"waits_total{model="simulated",reason="cold_start"}"#, 1).await;
+    admin.until_metric(r#"pool_waiting_requests{model="simulated"}"#, 0).await;
 }
 
 #[tokio::test]
@@ -50,7 +50,7 @@ async fn tenants_reach_the_metrics_by_name_and_their_keys_reach_nothing() {
     gateway.ok(ask(KEYS[1]).header("x-request-id", "stranger")).await;
     admin.decision("stranger").await;
 
-    until_metric(admin, r#"tenant_requests_total{tenant="research",outcome="served"}"#, 2).await;
+    admin.until_metric(r#"tenant_requests_total{tenant="research",outcome="served"}"#, 2).await;
     for (name, pointer) in [
         ("prompt", "/usage/prompt_tokens"),
         ("cached", "/usage/prompt_tokens_details/cached_tokens"),
@@ -60,7 +60,7 @@ async fn tenants_reach_the_metrics_by_name_and_their_keys_reach_nothing() {
             replies.iter().filter_map(|r| r.json().pointer(pointer).and_then(Value::as_f64)).sum();
         let series = format!(r#"tenant_{name}_tokens_total{{tenant="research"}}"#);
         assert!(sum > 0.0);
-        assert_eq!(metric(admin, &series).await, Some(sum));
+        assert_eq!(admin.metric(&series).await, Some(sum));
     }
     for path in ["/metrics", "/api/status", "/api/decisions"] {
         let body = admin.get(path).await.body;

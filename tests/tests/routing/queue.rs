@@ -22,15 +22,6 @@ async fn fill(gateway: &Gateway, replica: &Replica) -> Vec<JoinHandle<Reply>> {
     running
 }
 
-async fn until_waiting(gateway: &Gateway, requests: u64) {
-    let waiting = async || {
-        let metrics = gateway.admin().get("/metrics").await.body;
-        let line = metrics.lines().find(|line| line.starts_with("warmroute_pool_waiting_requests"));
-        line.and_then(|line| line.rsplit(' ').next()?.parse().ok())
-    };
-    until_eq("the requests waiting", Some(requests as f64), waiting).await;
-}
-
 fn with(mut config: Value, settings: Value) -> Value {
     config["warmroute"] = settings;
     config
@@ -54,9 +45,9 @@ async fn a_request_waits_for_room_and_its_record_says_so() {
     let gateway = Gateway::up(config([&only])).await;
     let running = fill(&gateway, &only).await;
     let (staying, leaving) = (spawn(&gateway, unique().streamed()), spawn(&gateway, unique()));
-    until_waiting(&gateway, 2).await;
+    gateway.admin().until_waiting(2).await;
     leaving.abort();
-    until_waiting(&gateway, 1).await;
+    gateway.admin().until_waiting(1).await;
     assert_eq!(only.served(), 2);
 
     only.release();
@@ -79,7 +70,7 @@ async fn a_pick_from_the_headers_alone_waits_too() {
     let running = gateway.open(unique().held(Hold::Decode)).await;
     let request = chat(&new_text(200_000));
     let waiting = spawn(&gateway, request.clone());
-    until_waiting(&gateway, 1).await;
+    gateway.admin().until_waiting(1).await;
 
     drop(running);
     let reply = waiting.await.unwrap();
@@ -111,7 +102,7 @@ async fn classes_go_in_order_across_workers_and_only_trust_raises_one() {
                 &gateway,
                 unique().header(header, class).header("x-request-id", class),
             ));
-            until_waiting(&gateway, waiting.len() as u64).await;
+            gateway.admin().until_waiting(waiting.len() as u32).await;
         }
 
         drop(running);
@@ -145,7 +136,7 @@ async fn waiting_requests_are_sent_on_when_telemetry_goes_stale() {
     gateway.until_fresh().await;
     let _running = fill(&gateway, &only).await;
     let waiting = spawn(&gateway, unique());
-    until_waiting(&gateway, 1).await;
+    gateway.admin().until_waiting(1).await;
 
     agent.process.kill();
     let reply = waiting.await.unwrap();
@@ -230,7 +221,7 @@ async fn a_model_with_no_ready_replica_can_hold_its_requests_for_a_cold_start() 
     let gateway = Gateway::up_with(config, &[]).await;
     gateway.sync().await;
     let waiting = spawn(&gateway, unique());
-    until_waiting(&gateway, 1).await;
+    gateway.admin().until_waiting(1).await;
 
     only.restart().unwrap();
     let reply = waiting.await.unwrap();
