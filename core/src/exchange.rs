@@ -10,7 +10,9 @@
 //! [`Dispatch`] to its exchange, and shares [`Router::updates`] with its peers. However a request
 //! ends, the host calls [`Exchange::end`].
 
+mod answer;
 mod dispatch;
+mod events;
 pub mod flight;
 mod held;
 mod rename;
@@ -21,7 +23,9 @@ use std::mem;
 
 use smallvec::SmallVec;
 
+pub use self::answer::Answer;
 pub use self::dispatch::{Dispatch, Offer};
+pub use self::events::{Action, End, Read, ReplyEvent, Response};
 use self::flight::Flight;
 pub use self::held::HeldBytes;
 pub(crate) use self::held::HeldTotal;
@@ -32,12 +36,10 @@ pub(crate) use self::retry::RetryBudget;
 pub use self::retry::{RetryPlan, Try, Verdict};
 use crate::Millis;
 use crate::decision::{Decision, DecisionRecord};
-use crate::head::{Head, Listing};
+use crate::head::Head;
 use crate::hold::{self, Upload};
-use crate::http::models;
 use crate::outcome::Outcome;
 use crate::pick::Pick;
-use crate::refusal::{ErrorShape, Refusal};
 use crate::request::{Api, Usage};
 use crate::router::Router;
 use crate::routing::route::DESTINATIONS;
@@ -46,117 +48,6 @@ use crate::usage::UsageReader;
 
 /// The most replicas that are asked for a stored response whose home is not known.
 const LONGEST_SEARCH: usize = 10;
-
-/// What the host is to do with a request that has stopped waiting.
-#[derive(Debug)]
-pub enum Action {
-    /// Send it on, with the headers of [`Exchange::route`] if it has one. Its body counts as held
-    /// until the value is dropped.
-    Forward(HeldBytes),
-    /// Answer it, and end it. A host that cannot answer may forward it instead.
-    Answer(Answer),
-}
-
-/// A JSON reply in place of a replica's.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct Answer {
-    /// The HTTP status.
-    pub status: u16,
-    /// A word for the host's access log.
-    pub code: &'static str,
-    /// The headers, but for the content type.
-    pub headers: Vec<(&'static str, String)>,
-    /// The JSON.
-    pub body: String,
-}
-
-impl Answer {
-    /// The answer to a request that only asks about models, unless the host's own routes would know
-    /// better.
-    pub fn models(head: &Head, router: &Router, fallback: Fallback) -> Option<Self> {
-        let (fleet, is_guest) = (router.fleet(), fallback == Fallback::HostRoutes);
-        let body = match head.listing.as_ref()? {
-            Listing::All if is_guest && fleet.pools.is_empty() => return None,
-            Listing::All => models::list(fleet, head),
-            Listing::One(name) => match models::one(fleet, head, name) {
-                Some(card) => card,
-                None if is_guest => return None,
-                None => {
-                    return Some(Self::refusing(&Refusal::unknown_model(name), head.error_shape));
-                }
-            },
-        };
-        Some(Self { status: 200, code: "warmroute_models", headers: Vec::new(), body })
-    }
-
-    fn refusing(refusal: &Refusal, shape: ErrorShape) -> Self {
-        let headers =
-            Vec::from_iter(refusal.retry_after().map(|it| ("retry-after", it.to_owned())));
-        Self { status: refusal.status, code: refusal.code, headers, body: refusal.body_in(shape) }
-    }
-}
-
-/// A response's headers, and what the host knows of how they came.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Response<'a> {
-    /// The last replica that the host tried.
-    pub endpoint: Option<&'a str>,
-    /// The HTTP status.
-    pub status: u16,
-    /// Whether the host made it up, having had none from a replica.
-    pub from_host: bool,
-    /// Whether the host tried another replica first, unknown to the exchange. If not, a response
-    /// from elsewhere than the pick means that the host could not follow it.
-    pub was_retried: bool,
-}
-
-impl<'a> Response<'a> {
-    /// A replica's response to the only try.
-    pub fn new(endpoint: Option<&'a str>, status: u16) -> Self {
-        Self { endpoint, status, from_host: false, was_retried: false }
-    }
-}
-
-/// Why a request is over.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum End {
-    /// All of the response has passed.
-    Complete,
-    /// The client closed its stream.
-    ClientLeft,
-    /// The connection to the replica broke, or timed out.
-    Cut,
-    /// It is one of those two, and the host cannot tell which.
-    Unknown,
-}
-
-/// What the host is to do once it has stopped reading a request.
-#[derive(Debug, Default)]
-#[non_exhaustive]
-pub struct Read {
-    /// Whether the pick is to be made before the body has ended, since the rest cannot change it.
-    pub is_early: bool,
-    /// An edit to make before the request is sent.
-    pub rename: Option<Rename>,
-}
-
-/// Something that a reply has shown.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum ReplyEvent {
-    /// The first event with output came, so prefill is over.
-    FirstToken,
-    /// An error came inside the reply, and stands for this status.
-    Error(u16),
-    /// The reply is stored under this [`id_hash`](crate::request::id_hash), and later requests may
-    /// continue it.
-    Stored(u64),
-    /// Its token counts, from a host that reads replies itself.
-    Usage(Usage),
-}
 
 /// A request's whole life.
 #[derive(Debug)]

@@ -30,6 +30,7 @@ mod http;
 mod learning;
 mod queue;
 mod routing;
+mod sort;
 mod state;
 
 pub use exchange::flight;

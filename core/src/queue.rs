@@ -19,6 +19,7 @@ use crate::pick::{Claim, Pick, has_room};
 use crate::refusal::Refusal;
 use crate::request::id_hash;
 use crate::router::Router;
+use crate::sort::sorted;
 use crate::state::pools::{Member, PoolView};
 use crate::state::replicas::ReplicaState;
 use crate::update::{LaneReport, Update};
@@ -254,8 +255,8 @@ impl Router {
         if self.queue.looked_at.is_some_and(|at| elapsed(at, now) < LOOK_EVERY_MS) {
             return None;
         }
-        let mut keys = Vec::from_iter(self.queue.lanes.keys().copied());
-        keys.sort_by(|a, b| a.pool.cmp(&b.pool).then(self.precedence(*a, *b)));
+        let keys = self.queue.lanes.keys().copied();
+        let keys = sorted(keys, |a, b| a.pool.cmp(&b.pool).then(self.precedence(*a, *b)));
         for lanes in keys.chunk_by(|a, b| a.pool == b.pool) {
             if let Some(ready) = self.look_at_pool(lanes, now) {
                 return Some(ready);
@@ -329,8 +330,8 @@ impl Router {
     fn report_queue(&mut self, now: Millis) {
         let is_due = elapsed(self.queue.reported_at, now) >= REPORT_EVERY_MS;
         if self.queue.has_news || is_due && !self.queue.lanes.is_empty() {
-            let mut lanes = Vec::from_iter(self.queue.reports(now));
-            lanes.sort_by_key(|lane| std::cmp::Reverse((lane.priority, lane.requests)));
+            let weight = |lane: &LaneReport| (lane.priority, lane.requests);
+            let mut lanes = sorted(self.queue.reports(now), |a, b| weight(b).cmp(&weight(a)));
             lanes.truncate(MAX_REPORTED_LANES);
             (self.queue.has_news, self.queue.reported_at) = (false, now);
             self.outbox.push(Update::Waiting { writer: self.writer(), lanes });
@@ -354,7 +355,7 @@ impl Router {
         })
     }
 
-    fn has_no_ready_replica(&self, pool: &PoolView, now: Millis) -> bool {
+    pub(crate) fn has_no_ready_replica(&self, pool: &PoolView, now: Millis) -> bool {
         let ttl_ms = self.fleet().settings.ttl_ms;
         // Only a living agent can tell us that, or that it has changed.
         self.observed_at.is_some_and(|at| elapsed(at, now) <= ttl_ms)

@@ -191,7 +191,6 @@ impl Run {
         let (number, mut flight) = self.flights.swap_remove(position as usize);
         let (now, out) = (self.now, &mut Vec::new());
         if self.random.u32(..8) == 0 {
-            flight.first_token(&mut self.router, now, out);
             flight.finish(&mut self.router, Usage::default(), now, out);
             return self.note("drop", json!([number]), Value::Null);
         }

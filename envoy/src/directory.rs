@@ -107,7 +107,7 @@ impl Directory {
 
     /// The files that lead from what is here now to `spec`, in order.
     pub(crate) fn files(&self, spec: &Spec, extras: &Extras) -> Vec<File> {
-        render::files(spec, extras, &self.path, self.resources(CLUSTERS.file))
+        render::files(spec, extras, &self.path, |watched| self.resources(watched.file))
     }
 
     pub(crate) fn write_all(&self, spec: &Spec, extras: &Extras) -> Result<(), Error> {

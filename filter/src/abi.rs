@@ -5,6 +5,7 @@
 
 #![expect(unsafe_code, reason = "the ABI passes raw pointers")]
 
+use std::borrow::Cow;
 use std::cell::RefCell;
 use std::mem::MaybeUninit;
 use std::ops::Range;
@@ -104,7 +105,20 @@ fn clock(id: u32) -> Millis {
     nanos / 1_000_000
 }
 
-struct Proxy;
+#[derive(Default)]
+struct Proxy {
+    plugin_name: String,
+}
+
+impl Proxy {
+    fn own<'a>(&self, key: &'a str) -> Cow<'a, str> {
+        if self.plugin_name.is_empty() {
+            key.into()
+        } else {
+            [key, &self.plugin_name].join("@").into()
+        }
+    }
+}
 
 impl Host for Proxy {
     fn log(&self, level: Level, text: &str) {
@@ -164,7 +178,7 @@ impl Host for Proxy {
         receive(|out, len| unsafe { proxy_get_property(path.as_ptr(), path.len(), out, len) }).ok()
     }
 
-    fn set_property(&self, name: &str, value: &str) {
+    fn set_property(&self, name: &str, value: &[u8]) {
         unsafe { proxy_set_property(name.as_ptr(), name.len(), value.as_ptr(), value.len()) };
     }
 
@@ -188,8 +202,12 @@ impl Host for Proxy {
         status == OK
     }
 
+    fn apart(self: Rc<Self>, name: &str) -> Rc<dyn Host> {
+        Rc::new(Self { plugin_name: name.to_owned() })
+    }
+
     fn shared(&self, key: &str) -> Option<Shared> {
-        let mut cas = 0;
+        let (key, mut cas) = (self.own(key), 0);
         match receive(|out, len| unsafe {
             proxy_get_shared_data(key.as_ptr(), key.len(), out, len, &raw mut cas)
         }) {
@@ -200,12 +218,14 @@ impl Host for Proxy {
     }
 
     fn set_shared(&self, key: &str, value: &[u8], cas: Cas) -> bool {
+        let key = self.own(key);
         unsafe {
             proxy_set_shared_data(key.as_ptr(), key.len(), value.as_ptr(), value.len(), cas.0) == OK
         }
     }
 
     fn register_queue(&self, name: &str) -> Option<u32> {
+        let name = self.own(name);
         receive_id(|id| unsafe { proxy_register_shared_queue(name.as_ptr(), name.len(), id) })
     }
 
@@ -256,7 +276,7 @@ impl Host for Proxy {
 }
 
 thread_local! {
-    static VM: RefCell<Vm> = RefCell::new(Vm::new(Rc::new(Proxy)));
+    static VM: RefCell<Vm> = RefCell::new(Vm::new(Rc::new(Proxy::default())));
 }
 
 /// Does nothing if a host re-enters the module. Envoy puts off whatever would, until we return.
@@ -274,7 +294,7 @@ export! {
     extern "C" fn proxy_abi_version_0_2_1() {}
 
     extern "C" fn _initialize() {
-        std::panic::set_hook(Box::new(|panic| Proxy.log(Level::Error, &panic.to_string())));
+        std::panic::set_hook(Box::new(|panic| Proxy::default().log(Level::Error, &panic.to_string())));
     }
 
     extern "C" fn proxy_on_memory_allocate(size: usize) -> *mut MaybeUninit<u8> {

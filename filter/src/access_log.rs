@@ -40,12 +40,12 @@ pub(crate) fn publish_end(host: &dyn Host, record: &DecisionRecord) {
 fn publish(host: &dyn Host, texts: &[(&str, Option<&str>)], numbers: &[(&str, Option<u64>)]) {
     for (name, text) in texts {
         if let Some(text) = text {
-            host.set_property(name, &headers::escape(text));
+            host.set_property(name, headers::escape(text).as_bytes());
         }
     }
     for (name, number) in numbers {
         if let Some(number) = number {
-            host.set_property(name, &number.to_string());
+            host.set_property(name, number.to_string().as_bytes());
         }
     }
 }

@@ -21,6 +21,8 @@ pub(crate) enum Role {
 #[serde(default)]
 pub(crate) struct Config {
     pub(crate) role: Role,
+    /// Keeps it apart from the other warmroute plugins that share its `vm_id`.
+    pub(crate) name: String,
     /// Envoy's clusters for the agents, in order of preference.
     pub(crate) agents: Vec<String>,
     pub(crate) agent_token: Option<String>,
@@ -36,6 +38,8 @@ pub(crate) struct Config {
     /// The most of one body to hold. It must be below the listener's buffer limit.
     pub(crate) max_held_bytes: usize,
     paths: Vec<String>,
+    /// A path outside those, which gets a 503 while no replica can serve.
+    pub(crate) readiness_path: Option<String>,
     /// Stands in until an agent is heard.
     pub(crate) fleet: Fleet,
     /// Tells this configuration from the one before a swap.
@@ -47,6 +51,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             role: Role::Listener,
+            name: String::new(),
             agents: Vec::new(),
             pauses: false,
             retries: false,
@@ -57,6 +62,7 @@ impl Default for Config {
             filter_state: false,
             max_held_bytes: 32 << 20,
             paths: Vec::new(),
+            readiness_path: None,
             fleet: Fleet::default(),
             tag: 0,
         }

@@ -1,6 +1,7 @@
 //! What the filter needs of its host. A call that fails yields nothing, and the filter goes on.
 
 use std::ops::Range;
+use std::rc::Rc;
 
 use warmroute_core::Millis;
 use warmroute_core::exchange::Answer;
@@ -88,11 +89,13 @@ pub(crate) trait Host {
     fn remove_header(&self, map: HeaderMap, name: &str);
     /// The segments of `path` are separated by NUL.
     fn property(&self, path: &str) -> Option<Vec<u8>>;
-    fn set_property(&self, name: &str, value: &str);
+    fn set_property(&self, name: &str, value: &[u8]);
     /// Lets a paused request or response go on, once the running callback has returned.
     fn resume(&self, direction: HeaderMap);
     fn respond(&self, status: u16, details: &str, headers: &Headers, body: &str) -> bool;
 
+    /// The same host, with shared data and queues that only plugins of this name see.
+    fn apart(self: Rc<Self>, name: &str) -> Rc<dyn Host>;
     fn shared(&self, key: &str) -> Option<Shared>;
     fn set_shared(&self, key: &str, value: &[u8], cas: Cas) -> bool;
 

@@ -25,6 +25,7 @@ mod abi;
 mod access_log;
 mod config;
 mod host;
+mod intake;
 mod link;
 mod pause_check;
 mod request;

@@ -138,7 +138,7 @@ pub(crate) struct Link {
     waiting_since: Millis,
     wait: Millis,
     back_off: Millis,
-    /// Whether the log says that no agent can be reached.
+    /// Whether the log says why there is no agent.
     has_complained: bool,
 }
 
@@ -206,7 +206,8 @@ impl Link {
         if is_it(&self.active) {
             self.lose_active(worker, &format!("gRPC status {status}"), now);
         } else if is_it(&self.attempt) {
-            if status == UNAUTHENTICATED && self.back_off < LONGEST_BACK_OFF {
+            if status == UNAUTHENTICATED && !self.has_complained {
+                self.has_complained = true;
                 worker.host.log(Level::Warn, "warmroute: the agent refused this gateway's token");
             }
             self.fail_attempt(worker, now);

@@ -22,6 +22,14 @@ enum Request {
     Answered,
 }
 
+/// What a request wants of the filter.
+enum Asked {
+    Nothing,
+    Inference(Head),
+    Models(Head),
+    Readiness,
+}
+
 /// Whose callback is running.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Caller {
@@ -35,6 +43,7 @@ pub(crate) struct Requests {
     open: HashMap<ContextId, Request>,
     /// Answering a request stops whichever stream's callback is running, so these wait for a tick.
     unsent_answers: HashMap<ContextId, Answer>,
+    pub(crate) last_arrival: Millis,
 }
 
 impl Requests {
@@ -48,6 +57,10 @@ impl Requests {
 
     pub(crate) fn has_unsent_answers(&self) -> bool {
         !self.unsent_answers.is_empty()
+    }
+
+    pub(crate) fn holds_any(&self) -> bool {
+        self.open.values().any(|request| matches!(request, Request::Routed(it) if it.is_held()))
     }
 
     pub(crate) fn exchange(&self, id: ContextId) -> Option<&Exchange> {
@@ -70,16 +83,26 @@ impl Requests {
         end: bool,
         worker: &mut Worker,
     ) -> Flow {
-        worker.start();
-        let Some(head) = read_head(worker) else { return Flow::Continue };
+        let now = worker.host.now();
+        self.last_arrival = now;
+        worker.start(now);
         let fallback = worker.config.fallback();
-        if head.lists_models() {
-            worker.catch_up();
-            if let Some(answer) = Answer::models(&head, &worker.router, fallback) {
-                self.answer(id, answer, worker);
+        let head = match read_head(worker) {
+            Asked::Nothing => return Flow::Continue,
+            Asked::Inference(head) => head,
+            Asked::Models(head) => {
+                worker.catch_up();
+                return self.answer_now(
+                    id,
+                    Answer::models(&head, &worker.router, fallback),
+                    worker,
+                );
             }
-            return self.flow(id, Flow::Pause);
-        }
+            Asked::Readiness => {
+                worker.catch_up();
+                return self.answer_now(id, Answer::unready(&worker.router, now), worker);
+            }
+        };
         let body = if end || worker.config.header_only {
             Body::Unread
         } else {
@@ -87,7 +110,6 @@ impl Requests {
         };
         let mut arrival = Arrival::new(id.into(), head, fallback, worker.random.u64(..));
         arrival.host_retries = worker.config.retries;
-        let now = worker.host.now();
         let (exchange, read) = Exchange::open(arrival, body, &mut worker.router, now);
         edit(&*worker.host, read, 0);
         let is_reading = exchange.bytes_read().is_some();
@@ -199,6 +221,13 @@ impl Requests {
         Some(answer)
     }
 
+    fn answer_now(&mut self, id: ContextId, answer: Option<Answer>, worker: &mut Worker) -> Flow {
+        if let Some(answer) = answer {
+            self.answer(id, answer, worker);
+        }
+        self.flow(id, Flow::Pause)
+    }
+
     /// If the host will not answer, the request is forwarded instead of left to hang.
     fn answer(&mut self, id: ContextId, answer: Answer, worker: &mut Worker) {
         if worker.host.answer(answer)
@@ -283,26 +312,31 @@ impl Requests {
 
 /// Tries in this VM report at once. After a swap they may have run in another.
 fn catch_up_on_tries(exchange: &mut Exchange, worker: &mut Worker, now: Millis) {
-    if let Some(plan) = worker.host.property(PLAN).and_then(|text| RetryPlan::decode(&text)) {
+    if let Some(plan) = worker.host.property(PLAN).and_then(|bytes| RetryPlan::decode(&bytes)) {
         exchange.tried(&plan, &mut worker.router, now);
     }
 }
 
 /// Reads the request's headers, and removes any that steer. Generated config has stripped most of
 /// those already, but a recipe for another host may not have.
-fn read_head(worker: &Worker) -> Option<Head> {
+fn read_head(worker: &Worker) -> Asked {
     let strip = |name: &str| worker.host.remove_header(HeaderMap::Request, name);
     let Some(all) = worker.host.headers(HeaderMap::Request) else {
         headers::stripped().for_each(strip);
-        return Some(Head::default());
+        return Asked::Inference(Head::default());
     };
     for (name, _) in all.iter().filter(|(name, _)| name.starts_with(b"x-")) {
         headers::stripped().filter(|steers| steers.as_bytes() == name).for_each(strip);
     }
     let settings = &worker.router.fleet().settings;
-    let head = Head::read(all.iter(), settings, |path| worker.config.covers(path))?;
+    let mut is_probe = false;
+    let head = Head::read(all.iter(), settings, |path| {
+        is_probe = worker.config.readiness_path.as_deref() == Some(path);
+        worker.config.covers(path)
+    });
+    let Some(head) = head else { return if is_probe { Asked::Readiness } else { Asked::Nothing } };
     head.forbidden_headers().iter().copied().for_each(strip);
-    Some(head)
+    if head.lists_models() { Asked::Models(head) } else { Asked::Inference(head) }
 }
 
 /// `held` is the size of the body so far.

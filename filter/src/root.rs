@@ -1,7 +1,7 @@
 //! One configured plugin: its timer, and the duties of the one that holds the lease.
 
-use warmroute_core::Millis;
 use warmroute_core::exchange::RetryPlan;
+use warmroute_core::{Millis, elapsed};
 
 use crate::host::ContextId;
 use crate::link::Link;
@@ -14,6 +14,8 @@ const TICK: Millis = 100;
 /// While requests wait, since backlogs drain by the clock; and for the lease holder while there are
 /// other gateways, which learn of our picks on its tick and herd until they do.
 const FAST_TICK: Millis = 5;
+/// Envoy gives its workers a new plugin one after another, so the old one may get a few more requests.
+const LAST_REQUESTS: Millis = 1_000;
 
 /// What only the lease holder does.
 struct Duties {
@@ -28,13 +30,23 @@ pub(crate) struct Root {
     lease: Lease,
     duties: Option<Duties>,
     tick_period: Millis,
+    /// It does so only once: a plugin that is used again after that has not been replaced.
+    has_given_back_index: bool,
 }
 
 impl Root {
     pub(crate) fn new(id: ContextId, mut worker: Worker) -> Self {
         let lease = Lease::new(worker.random.u64(..), worker.config.tag, worker.host.now());
         let requests = Requests::default();
-        let mut root = Self { id, worker, requests, lease, duties: None, tick_period: 0 };
+        let mut root = Self {
+            id,
+            worker,
+            requests,
+            lease,
+            duties: None,
+            tick_period: 0,
+            has_given_back_index: false,
+        };
         root.set_tick_period();
         root
     }
@@ -49,7 +61,8 @@ impl Root {
             }
         }
         self.requests.dispatch(Caller::Root(self.id), worker, now);
-        if self.lease.hold(&*worker.host, now) {
+        // With a part of the index it would spoil the checkpoints.
+        if worker.is_picking() && self.lease.hold(&*worker.host, now) {
             let duties = (self.duties).get_or_insert_with(|| Duties {
                 link: Link::default(),
                 checkpoints: checkpoint::Writer::new(),
@@ -66,8 +79,19 @@ impl Root {
         }
         if due {
             self.worker.flush();
+            if !self.has_given_back_index && self.is_only_finishing(now) {
+                self.has_given_back_index = true;
+                self.worker.give_back_index();
+            }
         }
         self.set_tick_period();
+    }
+
+    /// Whether it has been replaced, and has picked for its last request.
+    fn is_only_finishing(&self, now: Millis) -> bool {
+        self.lease.is_superseded
+            && elapsed(self.requests.last_arrival, now) > LAST_REQUESTS
+            && !self.requests.holds_any()
     }
 
     /// Another worker has freed room.
@@ -118,7 +142,8 @@ impl Root {
     pub(crate) fn set_tick_period(&mut self) {
         let has_peers = self.duties.as_ref().is_some_and(|duties| duties.link.has_peers());
         let is_holding = self.worker.router.waiting() > 0 || self.requests.has_unsent_answers();
-        let period = if has_peers || is_holding { FAST_TICK } else { TICK };
+        let period =
+            if has_peers || is_holding || self.worker.is_starting() { FAST_TICK } else { TICK };
         if period != self.tick_period && self.worker.host.set_tick_period(period) {
             self.tick_period = period;
         }

@@ -41,7 +41,7 @@ impl Tries {
 
     pub(crate) fn request_headers(&mut self, id: ContextId, host: &dyn Host) -> Flow {
         self.0.remove(&id);
-        let Some(plan) = host.property(PLAN).and_then(|text| RetryPlan::decode(&text)) else {
+        let Some(plan) = host.property(PLAN).and_then(|bytes| RetryPlan::decode(&bytes)) else {
             return Flow::Continue;
         };
         match Try::begin(plan, host.now()) {
@@ -76,8 +76,7 @@ impl Tries {
                 0 => attempt.body_arrived(end, || replica(host)),
                 _ => Verdict::Release,
             };
-        // Envoy 1.36 would pass the end on even though it retries, and so end the client's stream.
-        self.carry_out(id, if end { Verdict::Release } else { verdict }, host)
+        self.carry_out(id, verdict, host)
     }
 
     /// Ends the holds that have lasted too long or whose replica has stalled, and returns the plans

@@ -74,7 +74,8 @@ impl Vm {
         }
         // Two VMs with one seed would cancel each other's charges.
         let seed = self.host.random().ok_or("the host supplies no randomness")?;
-        let mut root = Root::new(id, Worker::new(Rc::clone(&self.host), config, seed));
+        let host = Rc::clone(&self.host).apart(&config.name);
+        let mut root = Root::new(id, Worker::new(host, config, seed));
         if let Some(at) = self.roots.iter().position(|known| known.id == id) {
             root.requests = self.roots.remove(at).retire();
         }

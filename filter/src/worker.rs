@@ -15,6 +15,7 @@ use warmroute_wire::{append_change, decode_update, encode_record, encode_update,
 use crate::access_log;
 use crate::config::Config;
 use crate::host::{Cas, Host};
+use crate::intake::{Intake, STEP_BYTES};
 use crate::pause_check::PauseCheck;
 use crate::shared::outbox::Records;
 use crate::shared::ring::{Cursor, Entry, EntryKind};
@@ -32,11 +33,30 @@ const APPEND_ATTEMPTS: usize = 32;
 /// Changes beyond this are not relayed. The next heartbeat repairs the ledger.
 const MAX_RELAY_BYTES: usize = 1 << 20;
 
-/// The snapshots that the ring says were replaced.
+/// A new VM that is still behind in the ring after this long reads the rest at once.
+const LONGEST_REPLAY: Millis = 1_000;
+
+/// How much of what the other VMs know this one has. Only a VM that has it all picks, since a short
+/// wait costs a request less than a cold replica does.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    /// Unused so far. Envoy configures a trial VM and throws it away.
+    New,
+    Replaying {
+        since: Millis,
+    },
+    Restoring,
+    Picking,
+    /// Replaced, and without its index.
+    Finishing,
+}
+
+/// What a read of the ring has found.
 #[derive(Default)]
-struct Replaced {
-    fleet: bool,
-    observations: bool,
+struct Found {
+    new_fleet: bool,
+    new_observations: bool,
+    more_entries: bool,
 }
 
 struct PublishedFleet {
@@ -60,7 +80,8 @@ pub(crate) struct Worker {
     entries: Vec<u8>,
     /// Whether any of them may let a waiting request go.
     has_freed_room: bool,
-    started: bool,
+    stage: Stage,
+    intake: Intake,
     /// Whether the fleet in use is one that the agent sent under another configuration.
     fleet_is_inherited: bool,
     /// The hash of the shared copy of the fleet that was last read or written here.
@@ -92,7 +113,8 @@ impl Worker {
             cursor: Cursor::new(),
             entries: Vec::new(),
             has_freed_room: false,
-            started: false,
+            stage: Stage::New,
+            intake: Intake::default(),
             fleet_is_inherited: false,
             fleet_version: 0,
             published_fleet: None,
@@ -103,43 +125,80 @@ impl Worker {
         }
     }
 
-    /// Takes over what earlier VMs knew. It waits for first use, because Envoy configures a trial VM
-    /// and throws it away.
-    pub(crate) fn start(&mut self) {
-        if std::mem::replace(&mut self.started, true) {
-            return;
+    /// Begins to take over what the other VMs know, unless it has that already.
+    pub(crate) fn start(&mut self, now: Millis) {
+        match self.stage {
+            Stage::New => {
+                // The replay needs the epochs, and a request that arrives meanwhile needs the pools.
+                self.load_observations();
+                self.load_fleet();
+                self.stage = Stage::Replaying { since: now };
+            }
+            Stage::Finishing => {
+                self.router.keep_index(true);
+                self.intake.want_checkpoints();
+                self.stage = Stage::Restoring;
+            }
+            _ => return,
         }
-        let now = self.host.now();
-        // Once for the epochs, which the replay needs, and again to be compared with the ledger.
-        self.load_observations();
-        self.read_ring();
-        self.load_fleet();
-        self.load_observations();
-        self.cursor.overtaken = false;
-        checkpoint::restore(&*self.host, &mut self.router, now);
-        self.tick_router(now);
+        self.take_a_step(now);
+    }
+
+    pub(crate) fn is_picking(&self) -> bool {
+        self.stage == Stage::Picking
+    }
+
+    pub(crate) fn is_starting(&self) -> bool {
+        matches!(self.stage, Stage::Replaying { .. } | Stage::Restoring)
+    }
+
+    /// Frees the index, and keeps none until the next [`Worker::start`].
+    pub(crate) fn give_back_index(&mut self) {
+        self.router.keep_index(false);
+        (self.stage, self.intake) = (Stage::Finishing, Intake::default());
+    }
+
+    fn take_a_step(&mut self, now: Millis) {
+        self.intake.next_step();
+        if let Stage::Replaying { since } = self.stage {
+            let is_late = elapsed(since, now) > LONGEST_REPLAY;
+            if self.read_ring(if is_late { usize::MAX } else { STEP_BYTES }).more_entries {
+                return;
+            }
+            self.load_fleet();
+            // Again, now that there is a ledger to compare them with.
+            self.load_observations();
+            self.cursor.overtaken = false;
+            self.tick_router(now);
+            self.intake.want_checkpoints();
+            self.stage = Stage::Restoring;
+        }
+        if self.intake.restore(&*self.host, &mut self.router, now) && self.is_starting() {
+            self.stage = Stage::Picking;
+        }
+        self.import_from_agent(now);
     }
 
     /// Applies what the other VMs have done since we last looked.
     pub(crate) fn catch_up(&mut self) {
         // Decoding a snapshot takes long enough for other workers to pick, so look again after it.
         for _ in 0..CATCH_UP_PASSES {
-            let replaced = self.read_ring();
-            if replaced.fleet {
+            let found = self.read_ring(usize::MAX);
+            if found.new_fleet {
                 self.load_fleet();
             }
-            if replaced.observations {
+            if found.new_observations {
                 self.load_observations();
-            } else if !replaced.fleet {
+            } else if !found.new_fleet {
                 return;
             }
         }
     }
 
-    fn read_ring(&mut self) -> Replaced {
+    fn read_ring(&mut self, most_bytes: usize) -> Found {
         let Self { host, cursor, router, relay, ticked_at, fleet_version, wake, .. } = self;
-        let mut replaced = Replaced::default();
-        cursor.catch_up(&**host, |entry| match entry.kind {
+        let mut found = Found::default();
+        let more_entries = cursor.catch_up(&**host, most_bytes, |entry| match entry.kind {
             EntryKind::Local | EntryKind::Remote => {
                 // Old entries must decay and expire as they would have at the time.
                 if entry.at >= ticked_at.saturating_add(10 * ROUTER_TICK) {
@@ -165,15 +224,15 @@ impl Worker {
                     wake.note_sleeper(u32::from_le_bytes(queue));
                 }
             }
-            EntryKind::Fleet => replaced.fleet = true,
+            EntryKind::Fleet => found.new_fleet = true,
             EntryKind::Observations => {
-                replaced.observations = true;
+                found.new_observations = true;
                 // The note of a new fleet can be lost, and the agent does not repeat itself.
                 let version = take_u64(&mut { entry.payload });
-                replaced.fleet |= version.is_some_and(|version| version != *fleet_version);
+                found.new_fleet |= version.is_some_and(|version| version != *fleet_version);
             }
         });
-        replaced
+        Found { more_entries, ..found }
     }
 
     /// The agent's last fleet, unless the agent has gone without seeing this configuration, whose
@@ -212,6 +271,9 @@ impl Worker {
     /// The next request that can stop waiting, with its charge already known to the other VMs.
     /// Appending that to the ring is what takes its place: if another VM wrote first, we pick again.
     pub(crate) fn dispatch(&mut self, now: Millis) -> Option<Dispatch> {
+        if !self.is_picking() {
+            return None;
+        }
         for attempts_left in (0..APPEND_ATTEMPTS).rev() {
             // Nothing slow may come between catching up and appending, or we would often lose.
             if self.router.waiting() > 0 {
@@ -332,7 +394,12 @@ impl Worker {
             self.stats.observations.add(1);
         }
         self.append_entries();
-        for shard in message.index {
+        self.intake.add_from_agent(message.index);
+        self.import_from_agent(now);
+    }
+
+    fn import_from_agent(&mut self, now: Millis) {
+        while let Some(shard) = self.intake.next_from_agent() {
             let payload = &shard.encode_to_vec();
             // After a swap the agent's index is our own, and need not fill the ring.
             if self.router.import_shard(&shard.into(), now) {
@@ -371,18 +438,27 @@ impl Worker {
 
     /// Keeps an idle VM current. Says whether a router tick was due.
     pub(crate) fn tick(&mut self, now: Millis) -> bool {
-        self.start();
+        if self.stage == Stage::New {
+            self.start(now);
+        }
+        // Timers fire a little early as well as late.
+        let due = elapsed(self.ticked_at, now) >= ROUTER_TICK * 9 / 10;
+        if due || self.is_starting() {
+            self.take_a_step(now);
+        }
+        if matches!(self.stage, Stage::Replaying { .. }) {
+            return false;
+        }
         self.catch_up();
         if std::mem::take(&mut self.cursor.overtaken) {
             self.stats.sharing_failures.add(1);
             self.load_observations();
             self.load_fleet();
-            checkpoint::restore(&*self.host, &mut self.router, now);
+            self.intake.want_checkpoints();
+            self.intake.restore(&*self.host, &mut self.router, now);
         } else if self.fleet_is_inherited && self.agent_is_gone(now) {
             self.load_fleet();
         }
-        // Timers fire a little early as well as late.
-        let due = elapsed(self.ticked_at, now) >= ROUTER_TICK * 9 / 10;
         if due {
             self.unix_offset = self.host.unix_ms().wrapping_sub(now);
             self.tick_router(now);

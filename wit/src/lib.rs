@@ -143,10 +143,6 @@ impl pick::GuestFlight for FlightHandle {
     }
 
     fn finish(&self, prompt_tokens: Option<u32>, now: Millis) {
-        // A caller need not report responses, and its prompts must be remembered all the same.
-        if !self.exchange.borrow().has_response() {
-            self.first_token(now);
-        }
         self.on_reply(ReplyEvent::Usage(Usage { prompt_tokens, ..Usage::default() }), now);
         // There is no agent, so this router learns by itself.
         self.act(now, |exchange, router| {

@@ -4,7 +4,7 @@
 //! they know whether they will fail. So a [`Try`] sits between the proxy's router and each replica,
 //! and holds the headers back until the first token.
 
-use serde::{Deserialize, Serialize};
+mod carried;
 
 use super::Answer;
 use crate::outcome::{Attempt, Outcome};
@@ -45,9 +45,8 @@ impl Default for RetryBudget {
 }
 
 /// What may still be tried for one request, and what has been. The host carries it from the
-/// exchange to each try and back as text, since after a swap they may be in different modules.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+/// exchange to each try and back as bytes, since after a swap they may be in different modules.
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct RetryPlan {
     /// The router and the request that it belongs to.
     pub(super) writer: u64,
@@ -71,16 +70,6 @@ pub struct RetryPlan {
 impl RetryPlan {
     fn has_use_for_holding(&self) -> bool {
         self.may_repeat || self.retries > 0 || self.timeout_ms.is_some()
-    }
-
-    /// Its form for the host to carry.
-    pub fn encode(&self) -> String {
-        serde_json::to_string(self).unwrap_or_default()
-    }
-
-    /// Reads that form.
-    pub fn decode(text: &[u8]) -> Option<Self> {
-        serde_json::from_slice(text).ok()
     }
 
     /// The id of its request, if that is one of `writer`'s.
@@ -160,10 +149,12 @@ impl Try {
     /// The body has been read as far as it has come.
     pub fn body_arrived(&mut self, end: bool, replica: impl Fn() -> String) -> Verdict {
         match self.reader.error() {
-            _ if self.reader.has_output() || self.held_bytes > MOST_HELD_BYTES => Verdict::Release,
+            // Envoy 1.36 would pass the end on even though it retries, and so end the client's stream.
+            _ if end || self.reader.has_output() || self.held_bytes > MOST_HELD_BYTES => {
+                Verdict::Release
+            }
             Some(status) => self.erred(status, replica),
-            None if self.reader.has_ended() || end && self.held_bytes == 0 => Verdict::Release,
-            None if end => self.fail(Outcome::Failed, None, replica),
+            None if self.reader.has_ended() => Verdict::Release,
             None => Verdict::Hold,
         }
     }

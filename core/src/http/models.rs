@@ -1,24 +1,46 @@
 //! The answers to `GET /v1/models` and `GET /v1/models/NAME`.
 
 use hashbrown::HashSet;
-use serde_json::{Value, json};
+use serde::Serialize;
 
 use crate::fleet::{Fleet, Pool};
 use crate::head::Head;
 use crate::refusal::ErrorShape;
 
-fn card(name: &str, pool: &Pool, shape: ErrorShape) -> Value {
-    let mut card = json!({"id": name, "object": "model", "created": 0, "owned_by": "warmroute"});
-    let Some(fields) = card.as_object_mut() else { return card };
-    // A longer prompt than some replicas take goes to one that takes it.
-    let longest = pool.replicas.iter().filter_map(|replica| replica.context_length).max();
-    fields.extend(longest.map(|tokens| ("max_model_len".to_owned(), tokens.into())));
-    if shape == ErrorShape::Anthropic {
-        let more =
-            [("type", "model"), ("display_name", name), ("created_at", "1970-01-01T00:00:00Z")];
-        fields.extend(more.map(|(field, value)| (field.to_owned(), value.into())));
+#[derive(Serialize)]
+struct Card<'a> {
+    id: &'a str,
+    object: &'a str,
+    created: u32,
+    owned_by: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    max_model_len: Option<u32>,
+    // The rest is for Anthropic's clients.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    r#type: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    display_name: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    created_at: Option<&'a str>,
+}
+
+fn card<'a>(name: &'a str, pool: &Pool, shape: ErrorShape) -> Card<'a> {
+    let for_anthropic = |text| (shape == ErrorShape::Anthropic).then_some(text);
+    Card {
+        id: name,
+        object: "model",
+        created: 0,
+        owned_by: "warmroute",
+        // A longer prompt than some replicas take goes to one that takes it.
+        max_model_len: pool.replicas.iter().filter_map(|replica| replica.context_length).max(),
+        r#type: for_anthropic("model"),
+        display_name: for_anthropic(name),
+        created_at: for_anthropic("1970-01-01T00:00:00Z"),
     }
-    card
+}
+
+fn json(value: &impl Serialize) -> String {
+    serde_json::to_string(value).unwrap_or_default()
 }
 
 /// Every model and adapter that the caller can name.
@@ -33,14 +55,13 @@ pub(crate) fn list(fleet: &Fleet, head: &Head) -> String {
             }
         }
     }
-    let list = if head.error_shape == ErrorShape::Anthropic {
-        let (first, last) =
-            (cards.first().and_then(|it| it.get("id")), cards.last().and_then(|it| it.get("id")));
-        json!({"object": "list", "data": cards, "has_more": false, "first_id": first, "last_id": last})
+    let paging = if head.error_shape == ErrorShape::Anthropic {
+        let [first, last] = [cards.first(), cards.last()].map(|card| json(&card.map(|it| it.id)));
+        format!(r#","has_more":false,"first_id":{first},"last_id":{last}"#)
     } else {
-        json!({"object": "list", "data": cards})
+        String::new()
     };
-    list.to_string()
+    format!(r#"{{"object":"list","data":{}{paging}}}"#, json(&cards))
 }
 
 pub(crate) fn one(fleet: &Fleet, head: &Head, name: &str) -> Option<String> {
@@ -48,7 +69,7 @@ pub(crate) fn one(fleet: &Fleet, head: &Head, name: &str) -> Option<String> {
         std::iter::once(&pool.model).chain(&pool.aliases).chain(&pool.adapters).any(|it| it == name)
     };
     let pool = fleet.pools.iter().find(has_name).filter(|pool| may_use(head, name, pool))?;
-    (!is_placeholder(name, pool)).then(|| card(name, pool, head.error_shape).to_string())
+    (!is_placeholder(name, pool)).then(|| json(&card(name, pool, head.error_shape)))
 }
 
 fn may_use(head: &Head, name: &str, pool: &Pool) -> bool {

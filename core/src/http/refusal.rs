@@ -1,9 +1,7 @@
 //! The few requests that are answered instead of forwarded.
 
-use serde::{Deserialize, Serialize};
-
 /// Whose errors the client can read.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum ErrorShape {
     #[default]
     OpenAi,
@@ -51,6 +49,10 @@ impl Refusal {
         Self::new(503, "no_backend_candidates", "No replica of this model can take the request.")
     }
 
+    pub(crate) fn none_serving() -> Self {
+        Self::new(503, "no_replicas", "No replica of any model can serve now.")
+    }
+
     pub(crate) fn saturated() -> Self {
         Self::new(429, "pool_saturated", "Every replica of this model is at its limit of requests.")
     }
@@ -61,7 +63,7 @@ impl Refusal {
     }
 
     pub(crate) fn tenant_limit(limit: u32) -> Self {
-        let message = format!("This tenant already has its limit of {limit} requests at once.");
+        let message = format!("This tenant is at its limit of requests at once, which is {limit}.");
         Self::new(429, "tenant_limit", message)
     }
 

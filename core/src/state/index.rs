@@ -32,6 +32,11 @@ fn shard_of(key: Key) -> usize {
 }
 
 impl Index {
+    /// One that forgets whatever it is told.
+    pub(crate) fn none() -> Self {
+        Self { shards: Vec::new() }
+    }
+
     pub(crate) fn get(&self, key: Key) -> Option<&Entry> {
         self.shards.get(shard_of(key))?.get(key)
     }

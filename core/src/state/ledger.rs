@@ -7,6 +7,7 @@ use hashbrown::HashMap;
 use super::replicas::Slot;
 use super::update::Footprint;
 use crate::change::{Charge, Ticket};
+use crate::sort::sorted;
 use crate::{Millis, elapsed};
 
 /// How long a writer's charges outlive its last word.
@@ -61,9 +62,7 @@ impl Ledger {
     /// A writer's charges, by rising serial.
     pub(crate) fn charges_of(&self, writer: u64) -> Vec<(u64, Charge)> {
         let lines = self.writers.get(&writer).into_iter().flat_map(|writer| &writer.lines);
-        let mut charges: Vec<_> = lines.map(|(serial, line)| (*serial, line.charge)).collect();
-        charges.sort_unstable_by_key(|(serial, _)| *serial);
-        charges
+        sorted(lines.map(|(serial, line)| (*serial, line.charge)), |a, b| a.0.cmp(&b.0))
     }
 
     pub(crate) fn has_room_for(&self, writer: u64) -> bool {

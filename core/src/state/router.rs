@@ -85,6 +85,7 @@ impl Router {
     }
 
     /// Replaces the fleet. Load and affinity belong to addresses, so they carry over.
+    #[cold]
     pub fn set_fleet(&mut self, fleet: Fleet, now: Millis) {
         self.pools = Pools::new(&fleet.pools, &mut self.replicas, now);
         self.fleet = fleet;
@@ -235,6 +236,12 @@ impl Router {
     /// The charges in the ledger, from every writer.
     pub fn in_flight(&self) -> usize {
         self.ledger.len()
+    }
+
+    /// Empties the prefix index, and says whether to fill it again. A router that will pick no more
+    /// needs none.
+    pub fn keep_index(&mut self, keep: bool) {
+        self.index = if keep { Index::default() } else { Index::none() };
     }
 
     /// The keys in the prefix index.

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::{Watched, clusters, extension, file_source, type_url, typed};
+use super::{Watched, clusters, extension, file_source, routes, type_url, typed};
 use crate::{Extras, Spec};
 
 /// The filter's name in the chain, and its `vm_id`. Shared data outlives a swap only because the
@@ -70,6 +70,7 @@ fn plugin_config(spec: &Spec, extras: &Extras) -> Value {
         "retries": true,
         "filter_state": spec.access_log.is_some() || extras.collector.is_some(),
         "paths": spec.paths,
+        "readiness_path": routes::SERVING,
     });
     if let Some(token) = &filter.agent_token {
         config["agent_token"] = token.as_str().into();

@@ -28,7 +28,8 @@ const REPLY_BYTES: u32 = 1 << 20;
 const SEPARATE_BUFFERS_MINOR: u32 = 37;
 const STALLED_READER_MS: u32 = 300_000;
 
-pub(super) fn traffic(spec: &Spec, extras: &Extras, dir: &Path) -> Value {
+/// `running` is the listener that Envoy has now, if it has one.
+pub(super) fn traffic(spec: &Spec, extras: &Extras, dir: &Path, running: Option<&Value>) -> Value {
     let has_separate_buffers = extras.envoy_minor >= Some(SEPARATE_BUFFERS_MINOR);
     let buffer_bytes = if has_separate_buffers { REPLY_BYTES } else { BODY_BYTES };
     let strip = spec.headers.stripped.iter().map(|name| json!({ "remove": name }));
@@ -76,8 +77,8 @@ pub(super) fn traffic(spec: &Spec, extras: &Extras, dir: &Path) -> Value {
     }
     let mut listener = listener(spec.listen, manager);
     listener["per_connection_buffer_limit_bytes"] = buffer_bytes.into();
-    // Someone else's Envoy may be running, and cannot change the options of a bound socket.
-    if cfg!(target_os = "linux") && extras.envoy_minor.is_some() {
+    // Envoy cannot change the options of a bound socket.
+    if cfg!(target_os = "linux") && running.is_none_or(|it| it.get("socket_options").is_some()) {
         listener["socket_options"] = json!([stalled_reader_limit()]);
     }
     if let Some(pair) = &spec.tls {

@@ -70,15 +70,21 @@ impl File {
     }
 }
 
-/// The files for `spec`, in an order that never leaves one naming something absent. `running`
-/// holds the clusters that Envoy has now: those that go away stay until no route leads to them.
-pub(crate) fn files(spec: &Spec, extras: &Extras, dir: &Path, running: Vec<Value>) -> Vec<File> {
+/// The files for `spec`, in an order that never leaves one naming something absent. `running` gives
+/// what Envoy has now: clusters that go away stay until no route leads to them.
+pub(crate) fn files(
+    spec: &Spec,
+    extras: &Extras,
+    dir: &Path,
+    running: impl Fn(Watched) -> Vec<Value>,
+) -> Vec<File> {
+    let listener = listener::traffic(spec, extras, dir, running(LISTENERS).first());
     let module_name = format!("{MODULE_PREFIX}{}.wasm", spec.filter.module.sha256());
     let filter = filter::extension_config(spec, extras, &dir.join(&module_name));
     let retries = filter::retries_config(spec, extras, &dir.join(&module_name));
     let module = spec.filter.module.bytes().to_vec();
     let (mut clusters, endpoints) = clusters::all(spec, extras, dir);
-    let leaving = running
+    let leaving = running(CLUSTERS)
         .into_iter()
         .filter(|old| clusters.iter().all(|cluster| cluster["name"] != old["name"]));
     let overlap: Vec<Value> = clusters.iter().cloned().chain(leaving).collect();
@@ -96,7 +102,7 @@ pub(crate) fn files(spec: &Spec, extras: &Extras, dir: &Path, running: Vec<Value
         File::watched(ROUTES, &[routes::table(spec, extras)], !spec.api_keys.is_empty()),
         File::watched(FILTER, &[filter], filter_is_private),
         File::watched(RETRIES, &[retries], spec.filter.agent_token.is_some()),
-        File::watched(LISTENERS, &[listener::traffic(spec, extras, dir)], spec.tls.is_some()),
+        File::watched(LISTENERS, &[listener], spec.tls.is_some()),
         File::watched(CLUSTERS, &clusters, clusters::hold_credentials(&clusters)),
         File::json(BOOTSTRAP, &bootstrap(spec, dir), false),
     ]);

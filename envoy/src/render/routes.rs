@@ -15,6 +15,8 @@ use crate::{Extras, Pool, Spec};
 pub(super) const NAME: &str = "routes";
 
 const MODELS: &str = "/v1/models";
+/// As `/readyz`, but the filter refuses it too while no replica can serve.
+pub(super) const SERVING: &str = "/readyz/serving";
 
 /// A request is matched when it arrives, and again once the filter has named its pool. Only the
 /// filter can name one, and only for a listed path, so the second match need not check the path.
@@ -75,13 +77,19 @@ fn drops_trailing_slash(spec: &Spec) -> bool {
 fn health_checks(spec: &Spec, extras: &Extras) -> Vec<Value> {
     let ok = json!({ "status": "ok" });
     let has_replica = |pool: &Pool| pool.endpoints.iter().any(|it| !extras.is_cordoned(pool, it));
-    let mut ready = if spec.pools.iter().any(has_replica) {
-        health_check("/readyz", 200, &ok)
-    } else {
-        health_check("/readyz", 503, &NO_REPLICAS.openai_body())
+    let is_ready = spec.pools.iter().any(has_replica);
+    let readiness = |path| {
+        let mut route = if is_ready {
+            health_check(path, 200, &ok)
+        } else {
+            health_check(path, 503, &NO_REPLICAS.openai_body())
+        };
+        route["typed_per_filter_config"][DRAINING] = switched_on();
+        route
     };
-    ready["typed_per_filter_config"][DRAINING] = switched_on();
-    vec![health_check("/healthz", 200, &ok), ready]
+    let unfiltered = [health_check("/healthz", 200, &ok), readiness("/readyz")];
+    let unfiltered = unfiltered.map(|route| skipping(&[filter::NAME], route));
+    Vec::from_iter(unfiltered.into_iter().chain([readiness(SERVING)]))
 }
 
 fn health_check(path: &str, status: u16, body: &Value) -> Value {
@@ -93,7 +101,7 @@ fn health_check(path: &str, status: u16, body: &Value) -> Value {
             "append_action": "OVERWRITE_IF_EXISTS_OR_ADD",
         }],
     });
-    skipping(&[API_KEYS, SEMANTIC_ROUTER, filter::NAME], route)
+    skipping(&[API_KEYS, SEMANTIC_ROUTER], route)
 }
 
 /// Leads to a cluster that does not exist, because Envoy's CORS filter ignores a route with a direct

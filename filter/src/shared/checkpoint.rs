@@ -21,10 +21,11 @@ pub(crate) fn import(router: &mut Router, encoded: &[u8], now: Millis) {
     }
 }
 
-pub(crate) fn restore(host: &dyn Host, router: &mut Router, now: Millis) {
-    for shard in (0..SHARDS).filter_map(|shard| host.shared(&shard_key(shard))) {
-        import(router, &shard.value, now);
-    }
+/// Imports one shard, and gives its size in bytes.
+pub(crate) fn restore(host: &dyn Host, shard: usize, router: &mut Router, now: Millis) -> usize {
+    let encoded = host.shared(&shard_key(shard)).unwrap_or_default().value;
+    import(router, &encoded, now);
+    encoded.len()
 }
 
 /// Writes the shards that have changed, a few at a time.

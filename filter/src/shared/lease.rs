@@ -23,6 +23,10 @@ impl Claim {
         Some(Self { holder: next()?, config: next()?, configured_at: next()?, renewed_at: next()? })
     }
 
+    fn supersedes(self, other: Self) -> bool {
+        self.config != other.config && self.configured_at > other.configured_at
+    }
+
     fn store(self, host: &dyn Host, cas: Cas) -> bool {
         let words = [self.holder, self.config, self.configured_at, self.renewed_at];
         host.set_shared(KEY, words.map(u64::to_le_bytes).as_flattened(), cas)
@@ -33,6 +37,8 @@ pub(crate) struct Lease {
     ours: Claim,
     checked_at: Option<Millis>,
     held: bool,
+    /// Whether a later configuration has it.
+    pub(crate) is_superseded: bool,
 }
 
 impl Lease {
@@ -41,6 +47,7 @@ impl Lease {
             ours: Claim { holder, config, configured_at: now, renewed_at: 0 },
             checked_at: None,
             held: false,
+            is_superseded: false,
         }
     }
 
@@ -53,18 +60,15 @@ impl Lease {
         let ours = Claim { renewed_at: now, ..self.ours };
         let yields = |claim: Claim| {
             // A swapped-out VM lives as long as its streams do, but must not speak for the gateway.
-            let superseded =
-                claim.config != ours.config && claim.configured_at < ours.configured_at;
             claim.holder == ours.holder
-                || superseded
+                || ours.supersedes(claim)
                 || elapsed(claim.renewed_at, now) > EXPIRES_AFTER
         };
-        self.held = match host.shared(KEY) {
-            Some(lease) if Claim::decode(&lease.value).is_none_or(yields) => {
-                ours.store(host, lease.cas)
-            }
-            _ => false,
-        };
+        let lease = host.shared(KEY);
+        let claim = lease.as_ref().and_then(|lease| Claim::decode(&lease.value));
+        self.held =
+            lease.is_some_and(|lease| claim.is_none_or(yields) && ours.store(host, lease.cas));
+        self.is_superseded = !self.held && claim.is_some_and(|claim| claim.supersedes(ours));
         self.held
     }
 

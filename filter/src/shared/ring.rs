@@ -111,12 +111,22 @@ impl Cursor {
         write_key(&mut self.key, page);
     }
 
-    /// Gives `visit` every entry that we have not seen.
-    pub(crate) fn catch_up(&mut self, host: &dyn Host, mut visit: impl FnMut(Entry<'_>)) {
+    /// Gives `visit` the entries that we have not seen. It stops after about `most_bytes` of them,
+    /// and then says that there may be more.
+    pub(crate) fn catch_up(
+        &mut self,
+        host: &dyn Host,
+        most_bytes: usize,
+        mut visit: impl FnMut(Entry<'_>),
+    ) -> bool {
         self.tail = None;
+        let mut bytes = 0;
         // Two laps reach the tail, unless writers are outrunning us.
         for _ in 0..2 * PAGES + 1 {
-            let Some(Shared { value: mut page, cas }) = host.shared(&self.key) else { return };
+            if bytes >= most_bytes {
+                return true;
+            }
+            let Some(Shared { value: mut page, cas }) = host.shared(&self.key) else { break };
             let number = take_u64(&mut page.as_slice())
                 .filter(|number| *number < LAST_PAGE && number % PAGES == self.page % PAGES);
             match number {
@@ -129,6 +139,7 @@ impl Cursor {
                     Entry::read_all(page.get(self.offset..).unwrap_or_default())
                         .for_each(&mut visit);
                     if page.len() >= PAGE_BYTES {
+                        bytes += page.len();
                         self.turn_to(number + 1);
                         continue;
                     }
@@ -138,8 +149,9 @@ impl Cursor {
             }
             self.offset = page.len();
             self.tail = Some(Shared { value: page, cas });
-            return;
+            break;
         }
+        false
     }
 
     /// Appends entries that the caller has applied already. It fails unless the caller has caught

@@ -37,7 +37,7 @@ pub(super) struct State {
     pub(super) buffer: Vec<u8>,
     /// The headers of both directions, whose names differ.
     pub(super) headers: BTreeMap<String, String>,
-    pub(super) properties: BTreeMap<String, String>,
+    pub(super) properties: BTreeMap<String, Vec<u8>>,
     shared: BTreeMap<String, Shared>,
     last_number: u32,
 }
@@ -172,10 +172,10 @@ impl Host for FakeHost {
     }
 
     fn property(&self, path: &str) -> Option<Vec<u8>> {
-        self.call("property").properties.get(path).cloned().map(Vec::from)
+        self.call("property").properties.get(path).cloned()
     }
 
-    fn set_property(&self, name: &str, value: &str) {
+    fn set_property(&self, name: &str, value: &[u8]) {
         self.call("set_property").properties.insert(name.to_owned(), value.to_owned());
     }
 
@@ -186,6 +186,11 @@ impl Host for FakeHost {
     fn respond(&self, _: u16, _: &str, _: &Headers, _: &str) -> bool {
         self.call("respond");
         true
+    }
+
+    fn apart(self: Rc<Self>, name: &str) -> Rc<dyn Host> {
+        assert_eq!(name, "", "this host has one shared data");
+        self
     }
 
     fn shared(&self, key: &str) -> Option<Shared> {
@@ -262,7 +267,7 @@ pub(super) fn chat(host: &FakeHost, vm: &mut Vm, tokens: usize) {
     ask(host, vm, ID);
     let destinations = host.state().headers[warmroute_core::headers::DESTINATION].clone();
     let picked = destinations.split(',').next().unwrap().to_owned();
-    host.state().properties.insert("upstream\0address".into(), picked);
+    host.state().properties.insert("upstream\0address".into(), picked.into());
     host.state().headers.insert(":status".into(), "200".into());
     vm.response_headers(ID, false);
     for _ in 0..tokens {

@@ -27,7 +27,7 @@ fn entry(at: u64) -> Vec<u8> {
 
 fn read(host: &dyn Host, cursor: &mut Cursor) -> Vec<u64> {
     let mut seen = Vec::new();
-    cursor.catch_up(host, |entry| seen.push(entry.at));
+    cursor.catch_up(host, usize::MAX, |entry| seen.push(entry.at));
     seen
 }
 

@@ -2,7 +2,6 @@
 
 use serde_json::json;
 use warmroute_core::router::SHARDS;
-use warmroute_wire::v1::{AgentMessage, IndexShard};
 
 use crate::rig::{Rig, Turn, fleet, post_chat};
 
@@ -11,25 +10,6 @@ const CONCURRENT: usize = 200;
 /// More than a shard keeps.
 const KEYS_PER_SHARD: u64 = 4_000;
 const MIB: f64 = (1 << 20) as f64;
-
-/// Overfills the index, with most keys on one replica and some on eight.
-fn fill_index(rig: &mut Rig) {
-    let mut rng = fastrand::Rng::with_seed(1);
-    for _ in 0..SHARDS {
-        let replica_ids = rig.agent.signals.iter().map(|signals| signals.replica.0).collect();
-        let mut shard = IndexShard { replica_ids, epochs: vec![0; REPLICAS], ..Default::default() };
-        for key in 0..KEYS_PER_SHARD {
-            let hash = rng.u64(..) & !1;
-            for _ in 0..if key % 8 == 0 { 8 } else { 1 } {
-                shard.hashes.push(hash);
-                shard.replicas.push(rng.u32(..REPLICAS as u32));
-                shard.ages.push(0);
-            }
-        }
-        rig.stream().send(&AgentMessage { index: vec![shard], ..AgentMessage::default() });
-        rig.run(100);
-    }
-}
 
 #[test]
 #[ignore = "a benchmark: `make bench-memory`"]
@@ -49,7 +29,7 @@ fn linear_memory_is_bounded_and_flat_with_a_full_index() {
     println!("One VM that also holds the stream, {REPLICAS} replicas, {CONCURRENT} open requests.");
     println!("{:>12} {:>11} {:>11} {:>11}", "requests", "index keys", "linear MiB", "shared MiB");
     report(&rig, "empty");
-    fill_index(&mut rig);
+    rig.fill_index(SHARDS, KEYS_PER_SHARD);
     report(&rig, "0");
 
     let (mut open, mut memory) = (std::collections::VecDeque::new(), Vec::new());

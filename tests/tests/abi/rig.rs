@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use warmroute_core::fleet::{Fleet, Pool, Replica, pool_id};
 use warmroute_core::headers;
 use warmroute_tests::abi::{Headers, Host, Request, Stream, Vm};
-use warmroute_wire::v1::AgentMessage;
+use warmroute_wire::v1::{AgentMessage, IndexShard};
 
 use crate::agent::{Agent, Mood};
 
@@ -87,6 +87,27 @@ impl Rig {
     pub(crate) fn observe(&self) {
         let observations = Some(self.agent.signals.clone().into());
         self.stream().send(&AgentMessage { observations, ..AgentMessage::default() });
+    }
+
+    /// Has the agent send random keys, most on one replica and some on eight, a part each tick.
+    pub(crate) fn fill_index(&mut self, parts: usize, keys_each: u64) {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..parts {
+            let replica_ids = Vec::from_iter(self.agent.signals.iter().map(|it| it.replica.0));
+            let replicas = replica_ids.len();
+            let mut shard =
+                IndexShard { replica_ids, epochs: vec![0; replicas], ..Default::default() };
+            for key in 0..keys_each {
+                let hash = rng.u64(..) & !1;
+                for _ in 0..if key % 8 == 0 { 8 } else { 1 } {
+                    shard.hashes.push(hash);
+                    shard.replicas.push(rng.u32(..replicas as u32));
+                    shard.ages.push(0);
+                }
+            }
+            self.stream().send(&AgentMessage { index: vec![shard], ..AgentMessage::default() });
+            self.run(100);
+        }
     }
 
     pub(crate) fn stat(&self, name: &str) -> u64 {

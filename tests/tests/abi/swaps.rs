@@ -8,7 +8,9 @@ use warmroute_core::headers;
 use warmroute_tests::abi::Vm;
 
 use crate::agent::Mood;
-use crate::rig::{Rig, Turn, ask, assert_affinity, endpoint, fleet, pool, warm};
+use crate::rig::{
+    Rig, Routed, Turn, ask, assert_affinity, chat, endpoint, fleet, pool, post_chat, warm,
+};
 
 #[test]
 fn affinity_and_counts_carry_over_and_the_new_module_takes_the_stream() {
@@ -72,6 +74,79 @@ fn a_second_root_context_in_one_vm_takes_over_and_the_first_is_freed() {
     assert_affinity(&vm, &homes);
     assert_eq!(rig.in_flight(), 0);
     assert!(memory[29] <= memory[4] + (128 << 10), "{memory:?}");
+}
+
+/// A gateway with eight warm topics among 30,000 other keys, all of them in its checkpoints.
+fn with_a_large_index() -> (Rig, Vec<Routed>) {
+    let mut rig = Rig::connected(1, fleet(4));
+    let homes = warm(&rig.vms[0], 8);
+    rig.fill_index(10, 3_000);
+    rig.run(4_000);
+    (rig, homes)
+}
+
+#[test]
+fn a_large_index_is_imported_over_several_ticks_while_requests_wait_for_it() {
+    let (mut rig, homes) = with_a_large_index();
+    let keys = rig.stat("index_keys");
+    rig.config["module_sha256"] = json!("new");
+    rig.start_vms(1).iter().for_each(Vm::shut_down);
+
+    let request = rig.vms[0].request(post_chat(), false);
+    request.send(&chat(0), true);
+    let mut ticks = 0;
+    while request.forwarded().is_none() {
+        rig.host.advance(5);
+        ticks += 1;
+        assert!(ticks < 100, "it is still held");
+    }
+    assert!(ticks >= 4, "it took {ticks} ticks");
+    let again = Turn::of(request).finish();
+    assert_eq!((&*again.reason, &again.picked), ("prefix_affinity", &homes[0].picked));
+    rig.run(600);
+    assert!(rig.stat("index_keys") >= keys);
+}
+
+#[test]
+fn a_replaced_plugin_gives_back_its_index_while_its_last_streams_finish() {
+    let (mut rig, homes) = with_a_large_index();
+    let vm = rig.vms[0].clone();
+    let (mut held, mut memory) = (Vec::new(), Vec::new());
+    for swap in 0..5 {
+        held.push(Turn::start(&vm, 100 + swap));
+        rig.config["agent_token"] = json!(swap.to_string());
+        assert!(vm.configure(&rig.config.to_string()));
+        rig.run(1_500);
+        memory.push(vm.memory_bytes());
+    }
+    // Each index kept would take 1.4 MiB or more.
+    assert!(memory[4] < memory[0] + (1 << 20), "{memory:?}");
+    assert_eq!(rig.in_flight(), 5);
+    held.into_iter().for_each(|turn| drop(turn.finish()));
+    assert_eq!(rig.in_flight(), 0);
+    assert_affinity(&vm, &homes);
+}
+
+#[test]
+fn a_plugin_that_only_seemed_replaced_gets_its_index_back() {
+    let mut rig = Rig::connected(1, fleet(4));
+    let homes = warm(&rig.vms[0], 8);
+    rig.config["agent_token"] = json!("another plugin's");
+    let first = rig.start_vms(1).remove(0);
+    rig.run(3_000);
+    assert_affinity(&first, &homes);
+}
+
+#[test]
+fn plugins_with_different_names_share_nothing() {
+    let mut rig = Rig::connected(1, fleet(4));
+    let homes = warm(&rig.vms[0], 1);
+    rig.config["name"] = json!("second");
+    let first = rig.start_vms(1).remove(0);
+    assert_eq!(ask(&rig.vms[0], 0).reason, "missing_telemetry");
+    rig.run(3_000);
+    assert_eq!(rig.host.open_streams().len(), 2);
+    assert_affinity(&first, &homes);
 }
 
 #[test]

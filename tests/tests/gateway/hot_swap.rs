@@ -10,18 +10,18 @@ use crate::support::*;
 const SWAPS: u8 = 50;
 
 /// A gateway that runs a module from a file.
-struct Swapper {
-    gateway: Gateway,
+pub(crate) struct Swapper {
+    pub(crate) gateway: Gateway,
     module: Vec<u8>,
     folder: Folder,
 }
 
 impl Swapper {
-    async fn up(fleet: &[Replica]) -> Self {
+    pub(crate) async fn up(fleet: &[Replica]) -> Self {
         Self::up_with(config(fleet)).await
     }
 
-    async fn up_with(config: serde_json::Value) -> Self {
+    pub(crate) async fn up_with(config: serde_json::Value) -> Self {
         let (module, folder) = (built_in_module(), Folder::default());
         let file = folder.write("filter.wasm", &module);
         let gateway = Gateway::up_with(config, &["--filter", &file]).await;
@@ -29,13 +29,13 @@ impl Swapper {
         Self { gateway, module, folder }
     }
 
-    async fn swap(&self, number: u8) {
+    pub(crate) async fn swap(&self, number: u8) {
         let module = variant(&self.module, number);
         self.folder.write("filter.wasm", &module);
         until_running(&self.gateway, &module).await;
     }
 
-    async fn live_vms(&self) -> u64 {
+    pub(crate) async fn live_vms(&self) -> u64 {
         self.gateway.stat("wasm.envoy.wasm.runtime.v8.active").await
     }
 }
@@ -86,11 +86,7 @@ async fn requests_that_wait_are_served_after_a_swap() {
 
     let waiting = (0..4).map(|seed| gateway.ok(chat(&text(seed, 100)).streamed()));
     let swap = async {
-        let metrics = async || gateway.admin().get("/metrics").await.body;
-        let has_four = |line: &str| {
-            line.starts_with("warmroute_pool_waiting_requests") && line.ends_with(" 4.0")
-        };
-        until("four requests wait", async || metrics().await.lines().any(has_four)).await;
+        gateway.admin().until_waiting(4).await;
         swapper.swap(1).await;
         assert_eq!(only.served(), 1);
         only.release();
@@ -194,36 +190,4 @@ async fn envoy_config_swaps_a_good_module_in_and_keeps_a_bad_one_out() {
     assert!(stream.finish().await.body.ends_with("data: [DONE]\n\n"));
     let out = report.rsplit_once("envoy -c ").unwrap().1.trim().trim_end_matches("/envoy.json");
     assert_eq!(modules_in(out), [format!("filter-{}.wasm", sha256(&next))]);
-}
-
-/// Compares the second fifty swaps with the first, so that caches which fill once do not count.
-#[tokio::test]
-#[ignore = "a benchmark: `make bench-swap` runs it"]
-async fn memory_is_flat_across_swaps() {
-    const MOST_GROWTH: f64 = 1.10;
-    let fleet = replicas::<3>();
-    let swapper = Swapper::up(&fleet).await;
-    let vms = swapper.live_vms().await;
-    let resident_mib = || resident_mib(envoy_pid(&swapper.gateway)).unwrap();
-    println!("swaps  chats  Envoy's resident MiB (2 workers, simulated replicas)");
-    println!("{:5}  {:5}  {:.0}", 0, 0, resident_mib());
-    let mut samples = Vec::new();
-    for first in (0..2 * SWAPS).step_by(10) {
-        let ten = async {
-            for number in first..first + 10 {
-                swapper.swap(number).await;
-            }
-        };
-        let chats = under_load(&swapper.gateway, ten).await;
-        until_eq("the number of VMs", vms, async || swapper.live_vms().await).await;
-        samples.push(resident_mib());
-        println!("{:5}  {chats:5}  {:.0}", first + 10, resident_mib());
-    }
-    let (earlier, later) = samples.split_at(samples.len() / 2);
-    let peak = |samples: &[f64]| samples.iter().copied().fold(0.0, f64::max);
-    let growth = peak(later) / peak(earlier);
-    println!(
-        "peak of the second {SWAPS} swaps / peak of the first: {growth:.2} (at most {MOST_GROWTH})"
-    );
-    assert!(growth <= MOST_GROWTH);
 }

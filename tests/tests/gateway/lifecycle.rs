@@ -209,6 +209,23 @@ async fn a_gateway_with_no_config_is_ready_once_its_agent_has_answered() {
 }
 
 #[tokio::test]
+async fn a_probe_can_ask_whether_any_replica_serves() {
+    let [a, b] = replicas();
+    let mut config = config([&a, &b]);
+    config["warmroute"]["gateway"]["api_keys"] = json!(["key"]);
+    let gateway = Gateway::up(config).await;
+    let serving = async || gateway.get("/readyz/serving").await.status;
+    assert_eq!(serving().await, 200);
+
+    a.kill();
+    b.kill();
+    until_eq("the probe's status", 503, serving).await;
+    assert_eq!(gateway.get("/readyz").await.status, 200);
+    b.restart().unwrap();
+    until_eq("the probe's status", 200, serving).await;
+}
+
+#[tokio::test]
 async fn a_gateway_whose_pools_are_empty_is_not_ready() {
     let [a] = replicas();
     let mut agent = Agent::start(config([&a]), &[]).await;

@@ -12,3 +12,4 @@ mod released;
 mod reporting;
 mod security;
 mod support;
+mod swap_cost;

@@ -20,7 +20,7 @@ impl Flight {
             (Some(status), _) => self.judge_error(router, status),
             (None, End::Cut) => Outcome::Failed,
             (None, _) if has_output => Outcome::Served,
-            (None, End::Complete) if self.record.status.is_some() => Outcome::Served,
+            (None, End::Complete) => Outcome::Served,
             (None, _) if self.is_stalled(router, now) => Outcome::Stalled,
             (None, End::Unknown) if self.record.status.is_none() => {
                 let is_its_doing = self.keeps_closing_streams(router);

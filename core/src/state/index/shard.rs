@@ -1,9 +1,8 @@
 //! A table in which each key has one small set of places, as in a CPU's cache. Every worker repeats
 //! every write, and here a write is one probe, with no sweep when the table is full.
 
-use std::cmp::Reverse;
-
 use super::entry::{Entry, Key};
+use crate::sort::sorted;
 use crate::state::replicas::{Replicas, Slot};
 
 const WAYS: usize = 7;
@@ -124,7 +123,7 @@ impl Shard {
         }
     }
 
-    #[inline(never)]
+    #[cold]
     fn grow(&mut self) {
         let Some(size) = SIZES.into_iter().find(|size| *size > self.sets.len()) else { return };
         let old = std::mem::replace(&mut self.sets, vec![Set::default(); size]);
@@ -155,8 +154,8 @@ impl Shard {
     /// holders allowed. The work is thus constant per write.
     #[cold]
     fn trim(&mut self, replicas: &Replicas) {
-        let mut entries = Vec::from_iter(self.sets.iter_mut().flatten());
-        entries.sort_unstable_by_key(|entry| self.version.wrapping_sub(entry.touched));
+        let age = |entry: &Entry| self.version.wrapping_sub(entry.touched);
+        let entries = sorted(self.sets.iter_mut().flatten(), |a, b| age(a).cmp(&age(b)));
         (self.keys, self.holders) = (0, 0);
         for entry in entries {
             entry.drop_dead_holders(replicas);
@@ -170,8 +169,7 @@ impl Shard {
 
     /// The entries in use, oldest first.
     pub(super) fn entries(&self) -> Vec<&Entry> {
-        let mut entries = Vec::from_iter(self.sets.iter().flatten().filter(|entry| entry.in_use));
-        entries.sort_unstable_by_key(|entry| Reverse(self.version.wrapping_sub(entry.touched)));
-        entries
+        let age = |entry: &Entry| self.version.wrapping_sub(entry.touched);
+        sorted(self.sets.iter().flatten().filter(|entry| entry.in_use), |a, b| age(b).cmp(&age(a)))
     }
 }
