@@ -28,6 +28,7 @@ use crate::state::State;
 /// The largest message that is read. Peers aim far lower, but one over the limit ends its stream.
 pub(crate) const MAX_MESSAGE_BYTES: usize = 16 << 20;
 const MAX_STREAMS: usize = 1024;
+const RELOAD_GAP: Duration = Duration::from_secs(3);
 const ROUTER_TICK: Duration = Duration::from_millis(100);
 /// However long the scrape period, gateways hear from the agent this often.
 const LONGEST_GAP: Duration = Duration::from_millis(500);
@@ -60,6 +61,8 @@ struct SignalsSnapshot {
 
 pub(crate) struct Hub {
     links: Mutex<Vec<Arc<Link>>>,
+    /// The gateways that the log says are connected.
+    announced: Mutex<HashSet<u64>>,
     snapshot: watch::Sender<Arc<SignalsSnapshot>>,
     /// Whether the picker or the probe reads the merged view.
     has_local_reader: bool,
@@ -76,6 +79,7 @@ impl Hub {
         };
         Self {
             links: Mutex::default(),
+            announced: Mutex::default(),
             snapshot: watch::Sender::new(snapshot.into()),
             has_local_reader,
             picker_is_used: AtomicBool::new(false),
@@ -127,11 +131,24 @@ impl Hub {
         links.iter().for_each(|link| link.backlog.wake());
         let link = Arc::new(Link { gateway, backlog: Backlog::default() });
         links.push(link.clone());
+        let GatewayInfo { id, name, peer, filter_version, .. } = &link.gateway;
+        let is_new = lock(&self.announced).insert(*id);
+        let event = if is_new { "gateway connected" } else { "gateway opened a new stream" };
+        tracing::info!(gateway = name, %peer, filter_version, "{event}");
         Some(link)
     }
 
     fn leave(&self, link: &Arc<Link>) {
         lock(&self.links).retain(|other| !Arc::ptr_eq(other, link));
+    }
+
+    /// A filter that is reloaded ends one stream and opens another, which is no disconnection.
+    async fn report_if_gone(&self, GatewayInfo { id, name, peer, .. }: &GatewayInfo) {
+        tokio::time::sleep(RELOAD_GAP).await;
+        let links = lock(&self.links);
+        if links.iter().all(|link| link.gateway.id != *id) && lock(&self.announced).remove(id) {
+            tracing::info!(gateway = name, %peer, "gateway disconnected");
+        }
     }
 }
 

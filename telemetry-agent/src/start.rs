@@ -150,6 +150,8 @@ pub struct Running {
     pub fleet: watch::Receiver<Arc<Fleet>>,
     /// Where clients reach the gateway that runs this agent. The page offers it for a first request.
     pub gateway_url: watch::Sender<Option<String>>,
+    /// What is wrong with that gateway, for `status` to list.
+    pub gateway_problems: watch::Sender<Vec<String>>,
     state: Arc<State>,
     tasks: JoinSet<()>,
     /// Apart from the other tasks, since clients' responses stream through it.
@@ -243,6 +245,8 @@ pub async fn start(options: Options) -> Result<Running, Error> {
     let gateway_url = watch::Sender::default();
     tasks
         .spawn(serve(admin, admin::router(state.clone(), addresses.grpc, gateway_url.subscribe())));
+    let gateway_problems = watch::Sender::default();
+    tasks.spawn(state.reporter().follow(gateway_problems.subscribe()));
     tasks.spawn(admin::keep_reporting(state.clone()));
     if let Some(bound) = probe_listener {
         tasks.spawn(serve(bound, probe::router(state.clone(), limits)));
@@ -260,6 +264,7 @@ pub async fn start(options: Options) -> Result<Running, Error> {
         config,
         fleet,
         gateway_url,
+        gateway_problems,
         state,
         tasks,
         picker,

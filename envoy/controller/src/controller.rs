@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep};
 use warmroute_config::watch::{Contents, FileWatch};
 use warmroute_envoy::{Error, Gateway};
@@ -29,6 +29,8 @@ pub(crate) struct Controller {
     offered: Option<Offer>,
     /// Why it must be, as last logged.
     delay_cause: Option<String>,
+    /// Where the agent in this process, if there is one, hears of that.
+    pub(crate) problems: watch::Sender<Vec<String>>,
     key_warnings: Vec<String>,
     /// Told when the gateway should stop being ready.
     pub(crate) leaving: Arc<Notify>,
@@ -58,6 +60,7 @@ impl Controller {
             gateway: Gateway::start_with(&offer.spec, &offer.extras, workers).await?,
             offered: Some(offer),
             delay_cause: None,
+            problems: watch::Sender::default(),
             key_warnings: Vec::new(),
             leaving: Arc::default(),
             setup,
@@ -133,6 +136,8 @@ impl Controller {
             _ => {}
         }
         self.delay_cause = error.filter(|_| is_delayed);
+        let problem = |cause| format!("Envoy has not yet taken the latest edit: {cause}");
+        self.problems.send_replace(Vec::from_iter(self.delay_cause.iter().map(problem)));
     }
 
     async fn swap_filter(&mut self) {

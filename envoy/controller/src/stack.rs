@@ -101,6 +101,7 @@ impl Stack {
             (controller.gateway.traffic_address(), controller.gateway.admin_address());
         if let Some(agent) = &agent {
             agent.gateway_url.send_replace(Some(format!("{scheme}://{traffic}")));
+            controller.problems = agent.gateway_problems.clone();
         }
         let leaving = Arc::clone(&controller.leaving);
         let controller = AbortOnDropHandle::new(tokio::spawn(async move {

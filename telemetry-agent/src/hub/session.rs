@@ -84,9 +84,7 @@ struct Session {
 
 impl Session {
     fn new(state: Arc<State>, link: Arc<Link>) -> Self {
-        let GatewayInfo { name, peer, filter_version, .. } = &link.gateway;
-        tracing::info!(gateway = name, %peer, filter_version, "gateway connected");
-        Self { state, name: name.as_str().into(), link }
+        Self { state, name: link.gateway.name.as_str().into(), link }
     }
 
     async fn run(
@@ -110,6 +108,9 @@ impl Session {
             }
             () = feed::everything(&self.state, &self.link, &outbound) => {}
         }
+        let (state, link) = (Arc::clone(&self.state), Arc::clone(&self.link));
+        drop((self, inbound, outbound));
+        state.hub.report_if_gone(&link.gateway).await;
     }
 
     fn absorb(&self, message: GatewayMessage) {
@@ -157,6 +158,5 @@ impl Session {
 impl Drop for Session {
     fn drop(&mut self) {
         self.state.hub.leave(&self.link);
-        tracing::info!(gateway = &*self.name, peer = %self.link.gateway.peer, "gateway disconnected");
     }
 }

@@ -66,6 +66,21 @@ async fn edits_of_replicas_models_and_settings_start_no_new_vm() {
 }
 
 #[tokio::test]
+async fn an_edit_that_reloads_the_filter_is_not_logged_as_a_disconnection() {
+    let [a] = replicas();
+    let gateway = Gateway::up(config([&a])).await;
+    let mut edited = config([&a]);
+    edited["warmroute"]["gateway"]["extra_paths"] = json!(["/custom"]);
+    gateway.edit_config(edited);
+    gateway.process.until_logged("gateway opened a new stream").await;
+    // Only the death of this Envoy is one, and it is logged after anything of the reload.
+    kill(envoy_pid(&gateway), Signal::SIGKILL).unwrap();
+    gateway.process.until_logged("gateway disconnected").await;
+    let log = gateway.process.log();
+    assert!(log.find("Envoy exited") < log.find("gateway disconnected"), "{log}");
+}
+
+#[tokio::test]
 async fn an_envoy_that_restarts_without_its_agent_serves_the_last_fleet() {
     let (first, added) = (serving(MODEL), serving("added"));
     let mut agent = Agent::start(config([&first]), &[]).await;
@@ -92,8 +107,15 @@ async fn an_edit_that_envoy_had_no_descriptor_to_read_is_offered_until_it_has() 
     limit_files("3");
     gateway.edit_config(config([&new]));
     gateway.process.until_logged("will be offered until Envoy takes it").await;
+    let is_listed = async || {
+        gateway.admin().status().await["problems"]
+            .to_string()
+            .contains("not yet taken the latest edit")
+    };
+    until("status says so", is_listed).await;
     limit_files("1024");
     gateway.process.until_logged("Envoy has taken the change").await;
+    until("status no longer says so", async || !is_listed().await).await;
     old.kill();
     assert!(gateway.ok(chat("hello")).await.is_from(&new));
     assert!(!gateway.process.log().contains("Envoy exited"), "{}", gateway.process.log());
