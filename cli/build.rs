@@ -35,10 +35,12 @@ fn embed() -> Result<(), String> {
 
 fn build(target_dir: &Path) -> Result<PathBuf, String> {
     let root = path_from("CARGO_MANIFEST_DIR")?.join("..");
-    for input in ["core/src", "wire", "filter", "Cargo.toml", "Cargo.lock"] {
+    for input in ["core/src", "wire/src", "filter", "Cargo.toml", "Cargo.lock"] {
         println!("cargo::rerun-if-changed={}", root.join(input).display());
     }
     require_target()?;
+    let mut flags = vec!["-Ctarget-feature=+simd128".to_owned()];
+    flags.extend(neutral_paths()?);
     let status = Command::new(path_from("CARGO")?)
         .current_dir(&root)
         .args(["build", "--locked", "--package", "warmroute-filter"])
@@ -47,7 +49,7 @@ fn build(target_dir: &Path) -> Result<PathBuf, String> {
         .env("CARGO_TARGET_DIR", target_dir)
         .env("CARGO_BUILD_BUILD_DIR", target_dir)
         // The outer build's flags and wrappers are meant for the host.
-        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+simd128")
+        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .status()
         .map_err(|error| format!("cannot run cargo to build the filter: {error}"))?;
@@ -57,12 +59,29 @@ fn build(target_dir: &Path) -> Result<PathBuf, String> {
     Ok(target_dir.join(TARGET).join("filter/warmroute_filter.wasm"))
 }
 
+/// The module holds the path of each source file that can panic. These flags take this machine out
+/// of them, so that one commit gives one module.
+fn neutral_paths() -> Result<Vec<String>, String> {
+    let remap = |from: &Path, to: &str| format!("--remap-path-prefix={}={to}", from.display());
+    // With rust-src installed, the compiler names that copy of the standard library.
+    let library = Path::new(&ask_rustc(&["--print", "sysroot"])?).join("lib/rustlib/src/rust");
+    let version = ask_rustc(&["-vV"])?;
+    let commit = version.lines().find_map(|line| line.strip_prefix("commit-hash: "));
+    let mut flags = vec![remap(&library, &format!("/rustc/{}", commit.unwrap_or_default()))];
+    // Each registry or mirror has a folder of its own.
+    let registries = std::fs::read_dir(path_from("CARGO_HOME")?.join("registry/src"));
+    flags.extend(registries.into_iter().flatten().flatten().map(|it| remap(&it.path(), "/crates")));
+    Ok(flags)
+}
+
+fn ask_rustc(arguments: &[&str]) -> Result<String, String> {
+    let output = Command::new(path_from("RUSTC")?).args(arguments).output();
+    let output = output.map_err(|error| format!("cannot run rustc: {error}"))?;
+    Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
+}
+
 fn require_target() -> Result<(), String> {
-    let output = Command::new(path_from("RUSTC")?)
-        .args(["--print", "target-libdir", "--target", TARGET])
-        .output()
-        .map_err(|error| format!("cannot run rustc: {error}"))?;
-    if Path::new(String::from_utf8_lossy(&output.stdout).trim()).is_dir() {
+    if Path::new(&ask_rustc(&["--print", "target-libdir", "--target", TARGET])?).is_dir() {
         return Ok(());
     }
     Err(format!(

@@ -13,12 +13,13 @@ lint-rust: wasm-target $(TOOLS)/conda/lint/installed
 		--target wasm32-wasip1 -- --deny warnings
 	@$(call add-target,wasm32-wasip2)
 	cargo clippy --locked --package warmroute-component --target wasm32-wasip2 -- --deny warnings
-	cargo clippy --locked --workspace --all-targets -- --deny warnings
+	@# No lint looks at the embedded module, so any file will do for it.
+	WARMROUTE_FILTER_WASM=$(CURDIR)/LICENSE cargo clippy --locked --workspace --all-targets -- --deny warnings
 	cargo clippy --locked --manifest-path fuzz/Cargo.toml --no-default-features \
 		--target-dir $(TARGET) -- --deny warnings
 
 lint-scripts: $(TOOLS)/python/lint/installed $(TOOLS)/conda/lint/installed
-	$(LINT_CONDA)/shellcheck .ci/run $$(git ls-files '*.sh')
+	$(LINT_CONDA)/shellcheck --external-sources .ci/run $$(git ls-files '*.sh')
 	$(LINT_CONDA)/biome lint --error-on-warnings $$(git ls-files '*.js')
 	$(LINT_PYTHON)/ruff check .
 	$(LINT_PYTHON)/ruff format --check .

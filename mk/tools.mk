@@ -7,6 +7,9 @@ add-target = test -d "$$(rustc --print target-libdir --target $(1))" || rustup t
 wasm-target:
 	@$(call add-target,wasm32-wasip1)
 
+# Make would otherwise remove the mark of one that it installed on the way to another.
+.PRECIOUS: $(TOOLS)/python/%/installed
+
 # $(TOOLS)/python/NAME/installed: a virtual environment with requirements/NAME.txt in it.
 $(TOOLS)/python/%/installed: requirements/%.txt
 	rm -rf $(@D)

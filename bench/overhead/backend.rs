@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::body::{Body, Bytes};
-use axum::extract::Request;
 use axum::http::header::CONTENT_TYPE;
 use axum::routing::{get, post};
 use futures::{StreamExt, stream};
@@ -15,8 +14,7 @@ use tokio::task::JoinSet;
 use warmroute_sim::replica::{Kind, Spec};
 use warmroute_tests::harness::{http_client, replica};
 
-/// A request with this header gets a stream of [`CHUNKS`] tokens.
-pub(crate) const STREAM_HEADER: &str = "x-stream";
+/// The tokens of a streamed reply.
 pub(crate) const CHUNKS: usize = 200;
 /// Long enough that Envoy reads each chunk by itself, as it does from a real engine.
 const CHUNK_PERIOD: Duration = Duration::from_millis(10);
@@ -53,15 +51,14 @@ pub(crate) async fn start(count: usize) -> anyhow::Result<Backends> {
     Ok(Backends { addresses, scrape_bytes, _servers: servers })
 }
 
-async fn answer(request: Request) -> impl axum::response::IntoResponse {
-    let streamed = request.headers().contains_key(STREAM_HEADER);
-    request.into_body().into_data_stream().count().await;
-    if !streamed {
+async fn answer(body: Bytes) -> impl axum::response::IntoResponse {
+    if memchr::memmem::find(&body, br#""stream":true"#).is_none() {
         return ([(CONTENT_TYPE, "application/json")], Body::from(REPLY));
     }
     let chunks = stream::iter(0..CHUNKS).then(async |_| {
         tokio::time::sleep(CHUNK_PERIOD).await;
         Ok::<_, Infallible>(Bytes::from_static(CHUNK.as_bytes()))
     });
-    ([(CONTENT_TYPE, "text/event-stream")], Body::from_stream(chunks))
+    let done = stream::iter([Ok(Bytes::from_static(b"data: [DONE]\n\n"))]);
+    ([(CONTENT_TYPE, "text/event-stream")], Body::from_stream(chunks.chain(done)))
 }

@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 use anyhow::ensure;
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
+use hyper::client::conn::http1::{SendRequest, handshake};
 use hyper_util::rt::TokioIo;
 use serde_json::json;
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use warmroute_core::headers;
 use warmroute_tests::harness::MODEL;
-
-use crate::backend::STREAM_HEADER;
 
 const CONNECTIONS: u64 = 64;
 /// A stream mostly waits for its next token, so it takes more of them to saturate a gateway.
@@ -86,26 +86,29 @@ impl Load {
         })
     }
 
-    async fn connection(self, gateway: SocketAddr, until: Instant) -> anyhow::Result<Tally> {
-        let socket = TcpStream::connect(gateway).await?;
-        socket.set_nodelay(true)?;
-        let (mut sender, connection) =
-            hyper::client::conn::http1::handshake(TokioIo::new(socket)).await?;
-        tokio::spawn(connection);
-        let mut tally = Tally::default();
+    /// The median time to a reply's first bytes, with nothing else running.
+    pub(crate) async fn latency(&self, gateway: SocketAddr) -> anyhow::Result<Duration> {
+        let (mut times, until) = (Vec::new(), Instant::now() + Duration::from_secs(1));
+        let mut sender = connect(gateway).await?;
         while Instant::now() < until {
-            let mut body = self.body.to_vec();
-            let nonce = format!("{:016x}", fastrand::u64(..));
-            body[self.nonce_at..][..NONCE.len()].copy_from_slice(nonce.as_bytes());
-            let mut request = http::Request::post("/v1/chat/completions")
-                .header("host", "gateway")
-                .header("content-type", "application/json");
+            let began = Instant::now();
+            let mut body = self.send(&mut sender).await?.into_body();
+            body.frame().await.transpose()?;
+            times.push(began.elapsed());
             if self.streamed {
-                request = request.header(STREAM_HEADER, "1");
+                sender = connect(gateway).await?;
+            } else {
+                body.collect().await?;
             }
-            sender.ready().await?;
-            let response = sender.send_request(request.body(Full::new(Bytes::from(body)))?).await?;
-            ensure!(response.status() == 200, "the gateway answered {}", response.status());
+        }
+        times.sort();
+        Ok(times[times.len() / 2])
+    }
+
+    async fn connection(self, gateway: SocketAddr, until: Instant) -> anyhow::Result<Tally> {
+        let (mut sender, mut tally) = (connect(gateway).await?, Tally::default());
+        while Instant::now() < until {
+            let response = self.send(&mut sender).await?;
             let reason = response.headers().get(headers::REASON);
             tally.failed_open += u64::from(
                 reason.is_some_and(|why| why != "least_load" && why != "prefix_affinity"),
@@ -115,4 +118,27 @@ impl Load {
         }
         Ok(tally)
     }
+
+    async fn send(&self, sender: &mut Sender) -> anyhow::Result<http::Response<Incoming>> {
+        let mut body = self.body.to_vec();
+        let nonce = format!("{:016x}", fastrand::u64(..));
+        body[self.nonce_at..][..NONCE.len()].copy_from_slice(nonce.as_bytes());
+        let request = http::Request::post("/v1/chat/completions")
+            .header("host", "gateway")
+            .header("content-type", "application/json");
+        sender.ready().await?;
+        let response = sender.send_request(request.body(Full::new(Bytes::from(body)))?).await?;
+        ensure!(response.status() == 200, "the gateway answered {}", response.status());
+        Ok(response)
+    }
+}
+
+type Sender = SendRequest<Full<Bytes>>;
+
+async fn connect(gateway: SocketAddr) -> anyhow::Result<Sender> {
+    let socket = TcpStream::connect(gateway).await?;
+    socket.set_nodelay(true)?;
+    let (sender, connection) = handshake(TokioIo::new(socket)).await?;
+    tokio::spawn(connection);
+    Ok(sender)
 }

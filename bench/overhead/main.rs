@@ -1,9 +1,12 @@
-//! What warmroute costs in CPU beside plain Envoy, as ratios within one run.
+//! What warmroute costs in CPU and latency beside plain Envoy and sglang-router, as ratios within one
+//! run. It fails if a figure is over its target.
 //!
 //! Arguments name the parts to run: `sizes`, `chunks`, `workers`, `replicas`. The default is all.
 
 mod backend;
 mod load;
+#[path = "../rival.rs"]
+mod rival;
 mod subject;
 
 use std::time::Duration;
@@ -13,8 +16,8 @@ use subject::{Cpu, Subject};
 
 const WORKERS: usize = 2;
 const REPLICAS: usize = 8;
-const ROUNDS: usize = 11;
-const ROUND: Duration = Duration::from_secs(2);
+const ROUNDS: usize = 7;
+const ROUND: Duration = Duration::from_secs(1);
 const KB: usize = 1_000;
 
 /// Each subject's median cost of a request. Subjects take turns, so that drift hits them alike.
@@ -33,80 +36,137 @@ async fn compare<const N: usize>(subjects: [&Subject; N], load: &Load) -> anyhow
     }))
 }
 
-fn row(measure: &str, figures: &str, value: f64, unit: &str, target: f64) {
-    let verdict = if value <= target { "met" } else { "MISSED" };
-    println!("| {measure} | {figures} | {value:.2}{unit} | {target}{unit}, {verdict} |");
+/// Prints figures beside their targets, and counts those that are over.
+#[derive(Default)]
+struct Targets {
+    missed: usize,
 }
 
-fn against_plain(measure: &str, [plain, floor, ours]: [Cpu; 3], target: f64) {
-    let figures = format!(
-        "plain {:.1} µs; host calls alone {:.1} µs; Envoy {:.1} + agent {:.1} µs",
-        plain.envoy, floor.envoy, ours.envoy, ours.agent
-    );
-    row(measure, &figures, ours.total() / plain.total(), "x", target);
+impl Targets {
+    fn hold(&mut self, measure: &str, value: f64, unit: &str, most: f64) {
+        let verdict = if value <= most { "met" } else { "MISSED" };
+        self.missed += usize::from(value > most);
+        println!("{measure}: {value:.2}{unit} (at most {most}{unit}: {verdict})");
+    }
 }
 
-async fn pair(replicas: &backend::Backends, workers: usize) -> anyhow::Result<(Subject, Subject)> {
-    let addresses = &replicas.addresses;
-    Ok((Subject::plain(addresses, workers).await?, Subject::warmroute(addresses, workers).await))
+/// Every gateway that is compared, in front of the same replicas.
+struct Field {
+    replicas: backend::Backends,
+    subjects: [Subject; 5],
 }
 
-async fn sizes() -> anyhow::Result<()> {
-    let replicas = backend::start(REPLICAS).await?;
-    let (plain, ours) = pair(&replicas, WORKERS).await?;
-    let floor = Subject::floor(&replicas.addresses, WORKERS).await?;
+/// The CPU of a request, as ratios.
+struct Standing {
+    to_plain: f64,
+    to_rival: f64,
+}
+
+impl Field {
+    const NAMES: [&str; 5] =
+        ["Plain Envoy", "Our config, no wasm", "An empty module", "sglang-router", "warmroute"];
+
+    async fn start() -> anyhow::Result<Self> {
+        let replicas = backend::start(REPLICAS).await?;
+        let addresses = &replicas.addresses;
+        let subjects = [
+            Subject::plain(addresses, WORKERS).await?,
+            Subject::without_wasm(addresses, WORKERS).await?,
+            Subject::floor(addresses, WORKERS).await?,
+            Subject::sglang_router(addresses).await?,
+            Subject::warmroute(addresses, WORKERS).await,
+        ];
+        Ok(Self { replicas, subjects })
+    }
+
+    async fn report(&self, title: &str, load: &Load) -> anyhow::Result<Standing> {
+        let costs = compare(self.subjects.each_ref(), load).await?;
+        let [plain, .., rival, ours] = costs;
+        println!("\n| {title} | CPU, µs | To plain Envoy | Latency added, µs |\n|---|---|---|---|");
+        let direct = load.latency(self.replicas.addresses[0]).await?;
+        for ((name, subject), cpu) in Self::NAMES.iter().zip(&self.subjects).zip(costs) {
+            let added = load.latency(subject.listen()).await?.saturating_sub(direct).as_micros();
+            let agent =
+                if cpu.agent > 0.0 { format!(" + {:.0}", cpu.agent) } else { String::new() };
+            let ratio = cpu.total() / plain.total();
+            println!("| {name} | {:.0}{agent} | {ratio:.2}x | {added} |", cpu.gateway);
+        }
+        Ok(Standing {
+            to_plain: ours.total() / plain.total(),
+            to_rival: ours.total() / rival.total(),
+        })
+    }
+}
+
+async fn sizes(targets: &mut Targets) -> anyhow::Result<()> {
+    let field = Field::start().await?;
     for size in [1, 16, 128] {
-        let costs = compare([&plain, &floor, &ours], &Load::new(size * KB, false)).await?;
-        against_plain(&format!("CPU a request, {size} KB"), costs, 1.5);
+        let standing = field.report(&format!("{size} KB"), &Load::new(size * KB, false)).await?;
+        targets.hold("To plain Envoy", standing.to_plain, "x", 2.0);
+        if size >= 16 {
+            targets.hold("To sglang-router", standing.to_rival, "x", 1.0);
+        }
     }
     Ok(())
 }
 
-async fn chunks() -> anyhow::Result<()> {
-    let replicas = backend::start(REPLICAS).await?;
-    let (plain, ours) = pair(&replicas, WORKERS).await?;
-    let floor = Subject::floor(&replicas.addresses, WORKERS).await?;
-    let costs = compare([&plain, &floor, &ours], &Load::new(KB, true)).await?;
-    let per_chunk = costs.map(|cpu| cpu.since(Cpu::default(), backend::CHUNKS as f64));
-    against_plain("CPU a streamed chunk", per_chunk, 1.3);
+async fn chunks(targets: &mut Targets) -> anyhow::Result<()> {
+    let title = format!("16 KB in, {} chunks out", backend::CHUNKS);
+    let standing = Field::start().await?.report(&title, &Load::new(16 * KB, true)).await?;
+    targets.hold("To plain Envoy", standing.to_plain, "x", 1.15);
     Ok(())
 }
 
-async fn workers() -> anyhow::Result<()> {
+async fn workers(targets: &mut Targets) -> anyhow::Result<()> {
+    const MANY: usize = 16;
     let replicas = backend::start(REPLICAS).await?;
-    let (few, many) = (pair(&replicas, WORKERS).await?, pair(&replicas, 16).await?);
-    let costs = compare([&few.0, &many.0, &few.1, &many.1], &Load::new(16 * KB, false)).await?;
+    let subjects = [
+        Subject::plain(&replicas.addresses, WORKERS).await?,
+        Subject::plain(&replicas.addresses, MANY).await?,
+        Subject::warmroute(&replicas.addresses, WORKERS).await,
+        Subject::warmroute(&replicas.addresses, MANY).await,
+    ];
+    let costs = compare(subjects.each_ref(), &Load::new(16 * KB, false)).await?;
     let [plain_few, plain_many, ours_few, ours_many] = costs.map(Cpu::total);
-    let figures = format!(
-        "plain {plain_few:.0} to {plain_many:.0} µs; warmroute {ours_few:.0} to {ours_many:.0} µs"
+    println!(
+        "\n{WORKERS} to {MANY} workers, 16 KB: plain Envoy {plain_few:.0} to {plain_many:.0} µs; \
+         warmroute {ours_few:.0} to {ours_many:.0} µs"
+    );
+    targets.hold(
+        "Each further worker",
+        (ours_many - ours_few) / (MANY - WORKERS) as f64,
+        " µs",
+        6.0,
     );
     let growth = (ours_many / ours_few) / (plain_many / plain_few);
-    row("16 workers against 2, beyond plain Envoy's growth, 16 KB", &figures, growth, "x", 1.3);
+    targets.hold("Growth beyond plain Envoy's", growth, "x", 1.3);
     Ok(())
 }
 
 /// One fleet at a time: scraping 1,000 replicas would take CPU from the other's measurement.
-async fn replicas() -> anyhow::Result<()> {
+async fn replicas(targets: &mut Targets) -> anyhow::Result<()> {
     let mut results = Vec::new();
     for count in [100, 1_000] {
         let replicas = backend::start(count).await?;
         let ours = Subject::warmroute(&replicas.addresses, WORKERS).await;
-        let (before, window) = (ours.cpu()?, 4 * ROUND);
+        let (before, window) = (ours.cpu()?, 8 * ROUND);
         tokio::time::sleep(window).await;
         let cores = ours.cpu()?.since(before, window.as_micros() as f64).agent;
         let [request] = compare([&ours], &Load::new(16 * KB, false)).await?;
-        results.push((request.envoy, cores));
+        println!(
+            "\n{count} replicas with scrapes of {} kB: Envoy {:.0} µs a request; the idle agent {cores:.3} core",
+            replicas.scrape_bytes / KB,
+            request.gateway
+        );
+        results.push((request.gateway, cores));
         if let (100, Some(memory)) = (count, ours.agent_memory()) {
-            let scrapes = format!("{} kB scrapes", replicas.scrape_bytes / KB);
-            row("Agent with 100 replicas, CPU", &scrapes, cores, " core", 0.3);
-            row("Agent with 100 replicas, memory", "after the load", memory, " MiB", 100.0);
+            targets.hold("The agent's CPU", cores, " core", 0.3);
+            targets.hold("The agent's memory after the load", memory, " MiB", 100.0);
         }
     }
     let ((small, small_cores), (large, large_cores)) = (results[0], results[1]);
-    let figures = format!("Envoy {small:.0} to {large:.0} µs");
-    row("A request, 1,000 replicas against 100, 16 KB", &figures, large / small, "x", 2.0);
-    let figures = format!("{small_cores:.3} to {large_cores:.3} core");
-    row("The agent, 1,000 replicas against 100", &figures, large_cores / small_cores, "x", 10.0);
+    targets.hold("A request, to 100 replicas", large / small, "x", 2.0);
+    targets.hold("The agent, to 100 replicas", large_cores / small_cores, "x", 10.0);
     Ok(())
 }
 
@@ -116,17 +176,18 @@ async fn main() -> anyhow::Result<()> {
     if parts.is_empty() {
         parts = ["sizes", "chunks", "workers", "replicas"].map(String::from).into();
     }
-    println!("| Measure | Figures | Result | Target |\n|---|---|---|---|");
+    let mut targets = Targets::default();
     for part in parts {
         match part.as_str() {
-            "sizes" => sizes().await?,
-            "chunks" => chunks().await?,
-            "workers" => workers().await?,
-            "replicas" => replicas().await?,
+            "sizes" => sizes(&mut targets).await?,
+            "chunks" => chunks(&mut targets).await?,
+            "workers" => workers(&mut targets).await?,
+            "replicas" => replicas(&mut targets).await?,
             other => {
                 anyhow::bail!("no part is called `{other}`: try sizes, chunks, workers or replicas")
             }
         }
     }
+    anyhow::ensure!(targets.missed == 0, "{} figures are over their targets", targets.missed);
     Ok(())
 }

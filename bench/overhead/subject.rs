@@ -1,6 +1,7 @@
 //! The gateways under measurement, and their CPU time as Linux accounts it.
 
 use std::net::SocketAddr;
+use std::process::Command;
 use std::time::Duration;
 use std::{env, fs};
 
@@ -13,29 +14,31 @@ use warmroute_tests::harness::{
 };
 
 use crate::load::Load;
+use crate::rival::{self, Rival};
 
 const ANY_PORT: &str = "127.0.0.1:0";
 
 pub(crate) enum Subject {
     Alone { envoy: Process, listen: SocketAddr, _folder: Folder },
+    Rival(Rival),
     Warmroute(Box<Gateway>),
 }
 
 /// Microseconds of CPU.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Cpu {
-    pub(crate) envoy: f64,
+    pub(crate) gateway: f64,
     pub(crate) agent: f64,
 }
 
 impl Cpu {
     pub(crate) fn total(self) -> f64 {
-        self.envoy + self.agent
+        self.gateway + self.agent
     }
 
     pub(crate) fn since(self, earlier: Self, divisor: f64) -> Self {
         Self {
-            envoy: (self.envoy - earlier.envoy) / divisor,
+            gateway: (self.gateway - earlier.gateway) / divisor,
             agent: (self.agent - earlier.agent) / divisor,
         }
     }
@@ -56,6 +59,30 @@ fn config(replicas: &[SocketAddr]) -> Value {
     json!({"providers": {"models": [{"name": MODEL, "backend_refs": refs}]}})
 }
 
+fn from_make(variable: &str) -> anyhow::Result<String> {
+    env::var(variable).with_context(|| format!("no {variable}: use `make bench-overhead`"))
+}
+
+fn generate(replicas: &[SocketAddr], flags: &[&str]) -> anyhow::Result<Folder> {
+    let folder = Folder::default();
+    let written = warmroute_command()
+        .args(["envoy-config", "--listen", ANY_PORT, "--envoy-admin", ANY_PORT])
+        .args(["--config", &folder.write("config.yaml", config(replicas).to_string())])
+        .args(["--out", &folder.path("")])
+        .args(flags)
+        .output()?;
+    ensure!(written.status.success(), "{}", String::from_utf8_lossy(&written.stderr));
+    Ok(folder)
+}
+
+/// The module is the one filter of a chain that has a file of its own.
+fn drop_wasm(chain: &mut Value) -> anyhow::Result<&mut Vec<Value>> {
+    let filters = chain.as_array_mut().context("no chain of filters")?;
+    let wasm = filters.iter().position(|filter| filter.get("config_discovery").is_some());
+    filters.remove(wasm.context("no module in the chain")?);
+    Ok(filters)
+}
+
 impl Subject {
     /// The router filter alone, with least request.
     pub(crate) async fn plain(replicas: &[SocketAddr], workers: usize) -> anyhow::Result<Self> {
@@ -65,17 +92,30 @@ impl Subject {
         Self::envoy_alone(folder, workers).await
     }
 
-    /// warmroute's Envoy config, with a module that makes the same host calls and computes nothing.
+    /// warmroute's Envoy config, with a module that does nothing.
     pub(crate) async fn floor(replicas: &[SocketAddr], workers: usize) -> anyhow::Result<Self> {
-        let module = env::var("FLOOR_WASM").context("no FLOOR_WASM: use `make bench-overhead`")?;
-        let folder = Folder::default();
-        let written = warmroute_command()
-            .args(["envoy-config", "--listen", ANY_PORT, "--envoy-admin", ANY_PORT])
-            .args(["--config", &folder.write("config.yaml", config(replicas).to_string())])
-            .args(["--filter", &module, "--out", &folder.path("")])
-            .output()?;
-        ensure!(written.status.success(), "{}", String::from_utf8_lossy(&written.stderr));
+        Self::envoy_alone(generate(replicas, &["--filter", &from_make("FLOOR_WASM")?])?, workers)
+            .await
+    }
+
+    /// warmroute's Envoy config, with the module taken out of both chains.
+    pub(crate) async fn without_wasm(
+        replicas: &[SocketAddr],
+        workers: usize,
+    ) -> anyhow::Result<Self> {
+        let folder = generate(replicas, &[])?;
+        let mut file: Value = serde_json::from_slice(&fs::read(folder.path("listeners.json"))?)?;
+        let manager = &mut file["resources"][0]["filter_chains"][0]["filters"][0]["typed_config"];
+        let router = drop_wasm(&mut manager["http_filters"])?.last_mut().context("no router")?;
+        drop_wasm(&mut router["typed_config"]["upstream_http_filters"])?;
+        folder.write("listeners.json", file.to_string());
         Self::envoy_alone(folder, workers).await
+    }
+
+    pub(crate) async fn sglang_router(replicas: &[SocketAddr]) -> anyhow::Result<Self> {
+        let mut command = Command::new(from_make("SGLANG_ROUTER_PYTHON")?);
+        command.args(["-m", "sglang_router.launch_router"]);
+        Ok(Self::Rival(rival::start(&mut command, replicas).await?))
     }
 
     async fn envoy_alone(folder: Folder, workers: usize) -> anyhow::Result<Self> {
@@ -104,10 +144,11 @@ impl Subject {
 
     pub(crate) fn cpu(&self) -> anyhow::Result<Cpu> {
         match self {
-            Self::Alone { envoy, .. } => Ok(Cpu { envoy: cpu_micros(envoy.pid())?, agent: 0.0 }),
+            Self::Alone { envoy, .. } => Ok(Cpu { gateway: cpu_micros(envoy.pid())?, agent: 0.0 }),
+            Self::Rival(rival) => Ok(Cpu { gateway: cpu_micros(rival.process.pid())?, agent: 0.0 }),
             Self::Warmroute(gateway) => {
                 let envoy = *gateway.process.children().first().context("`up` has no Envoy")?;
-                Ok(Cpu { envoy: cpu_micros(envoy)?, agent: cpu_micros(gateway.process.pid())? })
+                Ok(Cpu { gateway: cpu_micros(envoy)?, agent: cpu_micros(gateway.process.pid())? })
             }
         }
     }
@@ -118,14 +159,17 @@ impl Subject {
         resident_mib(gateway.process.pid())
     }
 
+    pub(crate) fn listen(&self) -> SocketAddr {
+        match self {
+            Self::Alone { listen, .. } | Self::Rival(Rival { listen, .. }) => *listen,
+            Self::Warmroute(gateway) => gateway.addr(),
+        }
+    }
+
     /// The CPU that one request costs under `load`.
     pub(crate) async fn measure(&self, load: &Load, duration: Duration) -> anyhow::Result<Cpu> {
-        let listen = match self {
-            Self::Alone { listen, .. } => *listen,
-            Self::Warmroute(gateway) => gateway.addr(),
-        };
         let before = self.cpu()?;
-        let tally = load.run(listen, duration).await?;
+        let tally = load.run(self.listen(), duration).await?;
         // Idle workers and the agent finish a request's work on their next ticks.
         tokio::time::sleep(Duration::from_millis(250)).await;
         ensure!(

@@ -4,6 +4,8 @@ mod case;
 mod lag;
 mod race;
 mod report;
+#[path = "../rival.rs"]
+mod rival;
 mod routers;
 
 use std::path::PathBuf;

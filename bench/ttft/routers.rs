@@ -1,14 +1,12 @@
 //! Starts each router with its default policy, on loopback, and waits until it knows the fleet.
 
 use std::fmt;
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Duration;
 
-use anyhow::Context;
 use serde_json::{Value, json};
 use warmroute_core::headers::FRESHNESS;
 use warmroute_envoy::plain;
@@ -18,6 +16,7 @@ use warmroute_sim::workload::{Form, MODEL, Tenant};
 use warmroute_tests::harness::{Folder, Process};
 
 use crate::case::Case;
+use crate::rival::{self, Rival};
 
 const WORKERS: usize = 2;
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -166,33 +165,8 @@ async fn least_request(fleet: &[Replica]) -> anyhow::Result<Running> {
     })
 }
 
-/// The three rivals share a command line. Two of them listen on every interface unless told.
 async fn rival(command: &mut Command, fleet: &[Replica]) -> anyhow::Result<Running> {
-    let gateway = free_address()?;
-    command
-        .env("HF_HUB_OFFLINE", "1")
-        .args(["--host", "127.0.0.1", "--prometheus-host", "127.0.0.1", "--policy", "cache_aware"])
-        .args(["--port", &gateway.port().to_string()])
-        .args(["--prometheus-port", &free_address()?.port().to_string()])
-        .args(["--worker-startup-check-interval", "1", "--log-level", "error", "--worker-urls"])
-        .args(fleet.iter().map(Replica::url));
-    let mut process = Process::spawn(command);
-    let client = client(PATIENCE)?;
-    let healthy_workers = async || {
-        let reply = client.get(format!("http://{gateway}/workers")).send().await.ok()?;
-        let list: Value = reply.json().await.ok()?;
-        Some(list["workers"].as_array()?.iter().filter(|it| it["is_healthy"] == true).count())
-    };
-    let knows_all = async || healthy_workers().await == Some(fleet.len());
-    process.until("every worker is healthy", knows_all).await;
-    Ok(Running { gateways: vec![gateway], processes: vec![process], ..Running::default() })
-}
-
-/// The rivals cannot report a port that they chose. These lie below the range that the kernel
-/// hands out, so nothing else here takes one before the rival binds it.
-fn free_address() -> anyhow::Result<SocketAddr> {
-    static NEXT_PORT: AtomicU16 = AtomicU16::new(18_400);
-    let mut attempts = (0..1_000).map(|_| NEXT_PORT.fetch_add(1, Ordering::Relaxed));
-    let bind = |port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).ok()?.local_addr().ok();
-    attempts.find_map(bind).context("found no free port")
+    let replicas: Vec<_> = fleet.iter().map(Replica::addr).collect();
+    let Rival { process, listen } = rival::start(command, &replicas).await?;
+    Ok(Running { gateways: vec![listen], processes: vec![process], ..Running::default() })
 }

@@ -13,7 +13,7 @@ mod state;
 
 #[allow(unreachable_pub, reason = "generated")]
 mod service {
-    tonic::include_proto!("warmroute.v1");
+    include!("generated/agent.rs");
 }
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

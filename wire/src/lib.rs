@@ -91,7 +91,7 @@ pub use update::{decode_update, encode_update};
 /// The generated messages.
 #[expect(missing_docs, reason = "the core's namesakes carry the documentation")]
 pub mod v1 {
-    include!(concat!(env!("OUT_DIR"), "/warmroute.v1.rs"));
+    include!("generated.rs");
 }
 
 /// The gRPC service that the agent serves.
