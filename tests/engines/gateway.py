@@ -23,8 +23,9 @@ class Clients:
 
 
 class Gateway:
-    def __init__(self, folder: Path, fleet: list[Engine]):
+    def __init__(self, folder: Path, fleet: list[Engine], **settings: object):
         self.fleet = fleet
+        self.settings = settings
         self.config = folder / "warmroute.yaml"
         self.headers: dict[str, str] = {}
 
@@ -37,7 +38,7 @@ class Gateway:
         config = {
             "providers": {"models": [{"name": MODEL, "backend_refs": refs}]},
             # An engine that shares a CPU with its model answers scrapes late.
-            "warmroute": {"ttl": "60s", "scrape_timeout": "60s"},
+            "warmroute": {"ttl": "60s", "scrape_timeout": "60s", **self.settings},
         }
         draft = self.config.with_suffix(".new")
         draft.write_text(json.dumps(config))
