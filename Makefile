@@ -15,7 +15,7 @@ END_TO_END := $(filter-out abi chaos check simulate,$(basename $(notdir $(wildca
 
 include $(sort $(wildcard mk/*.mk))
 
-.PHONY: help build debug demo test test-oldest-envoy
+.PHONY: help build debug demo test test-oldest-envoy downloads
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | sort | expand -t 18
@@ -34,3 +34,8 @@ test: debug envoy ## Run every test that needs nothing more than Envoy
 
 test-oldest-envoy: debug $(TOOLS)/envoy/oldest ## Run the end-to-end tests on the oldest supported Envoy
 	ENVOY_BIN=$(TOOLS)/envoy/oldest cargo test --locked --workspace --no-fail-fast $(END_TO_END:%=--test %)
+
+# What the suites with real software need, for CI to fetch ahead of them.
+downloads: llama $(CUT_MODEL)/model.safetensors $(TOOLS)/conda/kube/installed \
+	$(foreach name,vllm triton,$(ENGINES)/$(name)/installed) \
+	$(foreach name,component probe maturin,$(TOOLS)/python/$(name)/installed)
