@@ -26,8 +26,10 @@ build: wasm-target ## Build target/release/warmroute, with the filter inside it
 debug: wasm-target
 	cargo build --locked --workspace
 
-demo: build envoy ## Compare warmroute with Envoy's own balancer on simulated replicas
-	$(RELEASE_BIN) demo
+# The filter is always optimised, and no request passes through the binary.
+demo: wasm-target envoy ## Compare warmroute with Envoy's own balancer on simulated replicas
+	cargo build --locked --package warmroute
+	$(DEBUG_BIN) demo
 
 test: debug envoy ## Run every test that needs nothing more than Envoy
 	cargo test --locked --workspace --no-fail-fast

@@ -106,7 +106,9 @@ impl<'a> Call<'a> {
             ("proxy_set_tick_period_milliseconds", &[period]) => {
                 let state = self.caller.data_mut();
                 let timer = (period.into(), process.monotonic_ms + u64::from(period));
-                state.timers.insert(state.context, timer);
+                // As in Envoy, a request's callback sets its plugin's timer.
+                let root = state.exchanges.get(&state.context).map_or(state.context, |it| it.root);
+                state.timers.insert(root, timer);
                 state.timers.retain(|_, (period, _)| *period > 0);
             }
             ("proxy_set_effective_context", &[context]) => self.caller.data_mut().context = context,

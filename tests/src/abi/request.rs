@@ -63,6 +63,7 @@ pub struct LocalReply {
 
 #[derive(Default)]
 pub(super) struct Exchange {
+    pub(super) root: u32,
     pub(super) request_headers: Headers,
     pub(super) response_headers: Headers,
     pub(super) properties: BTreeMap<String, Vec<u8>>,
@@ -93,7 +94,7 @@ impl Vm {
         let root = *self.state().roots.last().expect("a root context");
         let request = Request { vm: self.clone(), context: self.create_context(root) };
         let args = [request.context, headers.0.len() as u32, end.into()];
-        let exchange = Exchange { request_headers: headers, ..Exchange::default() };
+        let exchange = Exchange { root, request_headers: headers, ..Exchange::default() };
         self.state().exchanges.insert(request.context, exchange);
         request.obey(self.call("proxy_on_request_headers", &args));
         request

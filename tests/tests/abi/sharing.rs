@@ -118,10 +118,16 @@ fn a_late_vm_gets_the_index_and_the_ledger_without_the_agent() {
     lap_the_ring(&rig);
     rig.set_mood(Mood::Down);
     rig.run(100);
-    assert_affinity(&rig.start_vm(), &homes);
+    // A whole lap of the ring takes it several ticks.
+    let late_vm = || {
+        let vm = rig.start_vm();
+        rig.host.advance(200);
+        vm
+    };
+    assert_affinity(&late_vm(), &homes);
 
     let held = [10, 11, 12].map(|topic| Turn::start(&rig.vms[1], topic));
-    let picked = ask(&rig.start_vm(), 13).picked;
+    let picked = ask(&late_vm(), 13).picked;
     assert!(picked.is_some() && held.iter().all(|turn| turn.picked != picked));
 }
 
