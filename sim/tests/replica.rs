@@ -272,6 +272,22 @@ async fn each_engine_reports_an_error_in_its_own_way() {
 }
 
 #[tokio::test]
+async fn triton_says_400_for_its_models_error_and_200_for_too_many_responses() {
+    const GENERATE: &str = "/v2/models/simulated/generate";
+    let replica = spawn(Spec::quick(Kind::Triton)).unwrap();
+    let seen = read(post(&replica, GENERATE, &streamed()).await).await;
+    assert_eq!(seen.status, 200);
+    assert!(seen.body.starts_with(r#"{"error":"generate expects model"#), "{}", seen.body);
+
+    replica.inject(|faults| faults.failure = Some(Failure::Error { code: 500, after_tokens: 0 }));
+    for (path, start) in [(GENERATE, r#"{"error":""#), (GENERATE_STREAM, r#"data: {"error":""#)] {
+        let seen = read(post(&replica, path, &prompt("a", 4)).await).await;
+        assert_eq!(seen.status, 400, "{path}");
+        assert!(seen.body.starts_with(start), "{}", seen.body);
+    }
+}
+
+#[tokio::test]
 async fn a_reset_comes_before_or_after_the_headers() {
     let replica = spawn(Spec::quick(Kind::Vllm)).unwrap();
     replica.inject(|faults| faults.failure = Some(Failure::Reset { after_tokens: 0 }));

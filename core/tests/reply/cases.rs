@@ -93,6 +93,31 @@ fn an_error_gives_its_status_before_or_after_output() {
 }
 
 #[test]
+fn an_error_with_no_telling_name_or_code_goes_by_its_message() {
+    let failed = |code: &str, message: &str| {
+        let response = json!({"status": "failed", "error": {"code": code, "message": message}});
+        let event = named(&json!({"type": "response.failed", "response": response}));
+        read(RESPONSES, opening(RESPONSES) + &event).error
+    };
+    for (message, status) in [
+        ("The input (9 tokens) is longer than the model's context length (8 tokens).", 400),
+        ("Input length (9 tokens) exceeds the maximum allowed length (8 tokens).", 400),
+        ("Requested token count exceeds the model's maximum context length of 8 tokens.", 400),
+        ("The request queue is full.", 503),
+        ("The request is aborted by a higher priority request.", 503),
+        ("Request waiting timeout reached.", 503),
+        // It has run, so it is not free to repeat.
+        ("Request running timeout reached.", 500),
+        ("CUDA error. The input (9 tokens) was lost.", 500),
+    ] {
+        assert_eq!(failed("server_error", message), Some(status), "{message}");
+        assert_eq!(failed("rate_limit_exceeded", message), Some(429), "{message}");
+    }
+    let several = json!({"error": "generate expects model to produce exactly 1 response"});
+    assert_eq!(read(TRITON, several).error, Some(400));
+}
+
+#[test]
 fn an_abort_is_a_refusal_only_before_output() {
     let native = |reason| data(&json!({"text": "", "meta_info": {"finish_reason": reason}}));
     let response = |kind: &str, response| named(&json!({"type": kind, "response": response}));

@@ -6,6 +6,7 @@ use http::StatusCode;
 use serde_json::{Value, json};
 use warmroute_core::request::Api;
 
+use super::generation::event_stream;
 use super::spec::Kind;
 
 pub(super) struct Error {
@@ -24,13 +25,44 @@ impl Error {
         Self::new(code, "an injected fault")
     }
 
-    pub(super) fn too_long(room: u64) -> Self {
-        let message = format!("This model's maximum context length is {room} tokens.");
+    pub(super) fn too_long(kind: Kind, prompt_tokens: u64, room: u64) -> Self {
+        let message = match kind {
+            Kind::Sglang | Kind::SglangOld if prompt_tokens >= room => format!(
+                "The input ({prompt_tokens} tokens) is longer than the model's context length \
+                 ({room} tokens)."
+            ),
+            Kind::Sglang | Kind::SglangOld => format!(
+                "Requested token count exceeds the model's maximum context length of {room} tokens."
+            ),
+            _ => format!("This model's maximum context length is {room} tokens."),
+        };
         Self { too_long: true, ..Self::new(400, message) }
     }
 
     pub(super) fn worker_died() -> Self {
         Self::new(500, "the engine's worker died")
+    }
+
+    /// What Triton's `generate` says of a model that answers in several pieces.
+    pub(super) fn several_responses() -> Self {
+        let message = "generate expects model to produce exactly 1 response, use generate stream \
+                       for model that generates various number of responses";
+        Self::new(200, message)
+    }
+
+    /// The whole reply for an error of the model, where no headers have gone out yet. Triton says
+    /// 400 whatever the cause, and words it as an event if a stream was asked for.
+    pub(super) fn models_response(&self, kind: Kind, api: Api, stream: bool) -> Response {
+        let mut response = match api {
+            Api::Generate if stream => {
+                event_stream(format!("data: {}\n\n", self.nested(kind)).into())
+            }
+            _ => self.response(kind, api),
+        };
+        if api == Api::Generate {
+            *response.status_mut() = StatusCode::BAD_REQUEST;
+        }
+        response
     }
 
     /// The whole reply, where no headers have gone out yet.

@@ -52,7 +52,7 @@ impl Generation {
             if let Ok(Err(Stop::Error(error))) = first.await
                 && !matches!(kind, Kind::Sglang | Kind::SglangOld)
             {
-                return error.response(kind, api);
+                return error.models_response(kind, api, true);
             }
         }
         let early = Some(self.reply.before_prefill()).filter(|events| !events.is_empty());
@@ -72,7 +72,9 @@ impl Generation {
         self.pause_at(Hold::Decode).await;
         match self.reach(self.reply.output_tokens).await {
             Ok(done) => Json(self.reply.whole(done.cached_tokens)).into_response(),
-            Err(Stop::Error(error)) => error.response(self.process.spec().kind, self.reply.api),
+            Err(Stop::Error(error)) => {
+                error.models_response(self.process.spec().kind, self.reply.api, false)
+            }
             Err(Stop::Reset) => {
                 let body = Body::from_stream(stream::once(reset()));
                 ([(CONTENT_TYPE, "application/json")], body).into_response()

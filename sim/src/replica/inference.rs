@@ -185,7 +185,7 @@ fn accept(
     let room = room.min(spec.context_length.into());
     let stream = to.in_path.as_ref().map_or(request["stream"] == true, |(_, stream)| *stream);
     if prompt_tokens.saturating_add(output_tokens) > room {
-        let error = Error::too_long(room);
+        let error = Error::too_long(spec.kind, prompt_tokens, room);
         // SGLang looks at the length only after it has sent any headers that go out early.
         if stream && spec.kind == Kind::Sglang && (dialect.early_headers)(to.api) {
             let reply = Reply::new(process, to.api, model, &request, &Job::default());
@@ -193,6 +193,10 @@ fn accept(
             return Err(Refusal::InStream(events));
         }
         return Err(error.into());
+    }
+    // The body's `stream` is for Triton's model, which then answers token by token on either route.
+    if to.api == Api::Generate && !stream && request["stream"] == true && output_tokens > 1 {
+        return Err(Error::several_responses().into());
     }
     let rank = choose_rank(process, head)?;
 

@@ -89,7 +89,7 @@ fn a_failure_gives_the_status_that_it_stands_for() {
         (SGLANG, "chat-too-long.json", 400, false),
         (SGLANG, "messages-too-long.sse", 400, false),
         // The fault is the client's, but SGLang calls it a `server_error`.
-        (SGLANG, "responses-too-long.sse", 500, false),
+        (SGLANG, "responses-too-long.sse", 400, false),
         (LLAMA_CPP, "chat-too-long.json", 400, false),
         (TRITON, "generate-failed.sse", 500, true),
     ] {

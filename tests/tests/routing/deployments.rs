@@ -155,3 +155,23 @@ async fn chats_that_begin_after_a_reset_are_kept_when_vllm_reports_it_late() {
         "{decision}"
     );
 }
+
+#[tokio::test]
+async fn a_clients_mistake_that_an_engine_words_as_its_own_failure_is_not_repeated() {
+    let too_long = json!({"model": MODEL, "input": new_text(9_000), "stream": true});
+    let in_pieces = json!({"text_input": "Hello", "stream": true});
+    for (kind, request) in [
+        (Kind::Sglang, Request::json("/v1/responses", too_long)),
+        (Kind::Triton, Request::json(&format!("/v2/models/{MODEL}/generate"), in_pieces)),
+    ] {
+        let fleet = [(); 2].map(|()| quick(kind, |spec| spec.context_length = 2_048));
+        let gateway = Gateway::up(config(&fleet)).await;
+
+        let reply = gateway.ok(request).await;
+
+        assert!(reply.body.contains(r#""error":"#), "{reply:?}");
+        let record = gateway.admin().decision(reply.header("x-request-id")).await;
+        assert_eq!(record["outcome"], "rejected", "{record}");
+        assert_eq!(fleet[0].served() + fleet[1].served(), 1, "{kind:?}");
+    }
+}

@@ -18,6 +18,18 @@ const STATUS_BY_NAME: [(&str, u16); 11] = [
     ("unavailable", 503),
 ];
 
+/// How the messages begin of errors whose name and code do not tell their cause. SGLang's Responses
+/// streams call everything a `server_error`, and Triton's errors have only a message.
+const STATUS_BY_MESSAGE: [(&[u8], u16); 7] = [
+    (b"The input (", 400),
+    (b"Input length (", 400),
+    (b"Requested token count exceeds", 400),
+    (b"generate expects model to produce exactly 1", 400),
+    (b"The request queue is full", 503),
+    (b"The request is aborted by a higher priority", 503),
+    (b"Request waiting timeout reached", 503),
+];
+
 /// What an event's name or `type` says about it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -65,6 +77,8 @@ pub(super) struct Event {
     /// Its `type` and `code`, or those of the error in it.
     pub(super) type_name: Word,
     pub(super) code: Word,
+    /// The status that its error's message stands for.
+    pub(super) implied_status: Option<u16>,
 }
 
 impl Event {
@@ -85,6 +99,7 @@ impl Event {
                 .filter(|number| (400..600).contains(number))
                 .or_else(|| status_by_name(&self.type_name))
                 .or_else(|| status_by_name(&self.code))
+                .or(self.implied_status)
                 .unwrap_or(otherwise),
         )
     }
@@ -94,4 +109,9 @@ impl Event {
 fn status_by_name(name: &Word) -> Option<u16> {
     let name = str::from_utf8(name.get()).ok()?.replace('_', "").to_ascii_lowercase();
     STATUS_BY_NAME.iter().find(|(word, _)| name.contains(word)).map(|&(_, status)| status)
+}
+
+pub(super) fn status_by_message(message: &[u8]) -> Option<u16> {
+    let known = STATUS_BY_MESSAGE.iter().find(|(start, _)| message.starts_with(start));
+    known.map(|&(_, status)| status)
 }

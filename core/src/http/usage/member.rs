@@ -53,6 +53,7 @@ pub(super) enum Member {
     Error,
     ErrorType,
     ErrorCode,
+    ErrorMessage,
 }
 
 impl Member {
@@ -99,6 +100,7 @@ impl Member {
             (Root | Envelope, b"error") => Self::Error,
             (Error, b"type") | (Finish, b"err_type") => Self::ErrorType,
             (Root | Error, b"code") | (Finish, b"status_code") => Self::ErrorCode,
+            (Error, b"message") => Self::ErrorMessage,
             _ => count(scope, key, dialect).map_or(Self::Other, Self::Count),
         }
     }

@@ -5,7 +5,7 @@ use std::mem::take;
 
 use memchr::{memchr2, memchr3};
 
-use super::event::{Event, Kind};
+use super::event::{Event, Kind, status_by_message};
 use super::member::{Member, Scope};
 use super::progress::Progress;
 use super::word::Word;
@@ -215,9 +215,13 @@ impl Walker {
             }
             (Member::ErrorType, _) => event.type_name = *word,
             (Member::ObjectType, b"response") => event.is_response = true,
-            (Member::Error, _)
-            | (Member::ObjectType | Member::FinishReason, b"error")
-            | (Member::Status, b"failed") => event.failed = true,
+            (Member::ErrorMessage, _) => event.implied_status = status_by_message(name),
+            (Member::Error, _) => {
+                (event.failed, event.implied_status) = (true, status_by_message(name));
+            }
+            (Member::ObjectType | Member::FinishReason, b"error") | (Member::Status, b"failed") => {
+                event.failed = true
+            }
             // vLLM calls a response that it aborted cancelled.
             (Member::FinishReason, b"abort") | (Member::Status, b"cancelled") => {
                 event.aborted = true;
