@@ -244,10 +244,14 @@ impl Router {
             ..self.blank_decision()
         };
         let is_saturated = reason == Reason::PoolSaturated && !settings.shadow;
+        let is_stranded =
+            eligible.bound_to_adapter && eligible.members.is_empty() && !settings.shadow;
         let placement = Some(prompt.placement(route, &scorer, query.facts));
         Pick {
             decision,
-            refusal: is_saturated.then(Refusal::saturated),
+            refusal: is_saturated
+                .then(Refusal::saturated)
+                .or(is_stranded.then(Refusal::no_replica)),
             placement,
             wait,
             places_left,
@@ -286,7 +290,8 @@ impl Router {
             return Some(Reason::UnknownModel);
         }
         // Any other replica would refuse a request that continues a stored response.
-        if settings.fail_open == FailOpen::Ledger || eligible.bound_to_response {
+        let is_bound = eligible.bound_to_response || eligible.bound_to_adapter;
+        if settings.fail_open == FailOpen::Ledger || is_bound {
             return None;
         }
         match Freshness::of(eligible.newest_age_ms, settings.ttl_ms) {

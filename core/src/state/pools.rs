@@ -64,6 +64,8 @@ pub(crate) struct PoolView {
     positions: HashMap<ReplicaId, usize>,
     served_names: HashSet<u64>,
     accepts_any_name: bool,
+    /// Each `NAME` that is served only as `BASE:NAME`. The base model would answer it.
+    bare_adapters: HashSet<u64>,
 }
 
 impl PoolView {
@@ -90,6 +92,7 @@ impl PoolView {
                 replica: Arc::new(replica.clone()),
             });
         }
+        let served_names = members.iter().flat_map(|m| m.served_names.iter().copied()).collect();
         Self {
             id: pool.id.clone(),
             model: pool.model.clone(),
@@ -98,7 +101,8 @@ impl PoolView {
             prefill_sidecar: pool.prefill_sidecar,
             served_name: pool.served_name.clone(),
             cold_start_wait_ms: pool.cold_start_wait_ms,
-            served_names: members.iter().flat_map(|m| m.served_names.iter().copied()).collect(),
+            bare_adapters: bare_adapters(&pool.adapters, &served_names),
+            served_names,
             accepts_any_name: members.iter().any(|member| member.served_names.is_empty()),
             members,
             positions,
@@ -123,6 +127,16 @@ impl PoolView {
     pub(crate) fn serves_name(&self, name: u64) -> bool {
         self.accepts_any_name || self.served_names.contains(&name)
     }
+}
+
+fn bare_adapters(adapters: &[String], served: &HashSet<u64>) -> HashSet<u64> {
+    let hash = |name: &str| id_hash(name.as_bytes());
+    // A base model's own name may have colons.
+    let splits = adapters.iter().flat_map(|name| {
+        name.match_indices(':').filter_map(|(at, _)| name.get(..at).zip(name.get(at + 1..)))
+    });
+    let bare = splits.filter(|(base, _)| served.contains(&hash(base))).map(|(_, name)| hash(name));
+    bare.filter(|name| !served.contains(name)).collect()
 }
 
 /// How a request's model name led to its pool.
@@ -163,7 +177,7 @@ impl Pools {
                 names.entry(name.clone()).or_insert((at, naming));
             }
         }
-        let is_uniform = matches!(&views[..], [only] if only.served_name.is_none() && only.members_take_the_same_names());
+        let is_uniform = matches!(&views[..], [only] if only.served_name.is_none() && only.bare_adapters.is_empty() && only.members_take_the_same_names());
         Self { views, names, is_uniform }
     }
 
@@ -185,6 +199,13 @@ impl Pools {
     }
 
     pub(crate) fn resolve(&self, name: Option<&str>) -> Option<(&Arc<PoolView>, Naming)> {
+        self.look_up(name).filter(|(view, naming)| {
+            let is_bare = |name: &str| view.bare_adapters.contains(&id_hash(name.as_bytes()));
+            *naming == Naming::Model || !name.is_some_and(is_bare)
+        })
+    }
+
+    fn look_up(&self, name: Option<&str>) -> Option<(&Arc<PoolView>, Naming)> {
         if let Some((at, naming)) = name.and_then(|name| self.names.get(name)) {
             return Some((self.views.get(*at)?, *naming));
         }

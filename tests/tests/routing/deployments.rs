@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use warmroute_core::fleet::Role;
 use warmroute_core::headers::PREFILLER;
 use warmroute_core::request::Api;
-use warmroute_sim::replica::{EventEncoding, Kind, Quirk, Reported};
+use warmroute_sim::replica::{EventEncoding, Kind, Quirk, Reported, Telemetry};
 use warmroute_tests::harness::*;
 
 use crate::support::*;
@@ -56,6 +56,58 @@ async fn an_sglang_adapter_is_listed_and_routed_by_the_name_that_selects_it() {
         let replies = gateway.ok_each(uniques(8).map(|request| request.with("model", name))).await;
         assert_eq!(shares(&fleet, &replies), expected, "{name}");
     }
+}
+
+#[tokio::test]
+async fn an_adapters_own_name_is_refused_where_only_sglang_has_it() {
+    let sglang = quick(Kind::Sglang, |spec| {
+        (spec.model, spec.adapters) = ("s3://smol".to_owned(), vec!["sql".to_owned()]);
+    });
+    let named = config([&sglang]);
+    let mut listing_it = named.clone();
+    listing_it["providers"]["models"][0]["adapters"] = json!(["sql"]);
+    let catch_all = ["--backend", &sglang.url()];
+    let gateways = tokio::join!(
+        Gateway::up(named),
+        Gateway::up(listing_it),
+        Gateway::launch(Folder::default(), &catch_all),
+    );
+
+    for gateway in <[Gateway; 3]>::from(gateways) {
+        gateway.until_fresh().await;
+        let before = sglang.served();
+        // The model comes last, after more than is held of a body whose pool is certain.
+        let large = format!(r#"{{"prompt": "{}", "model": "sql"}}"#, "a".repeat(5 << 20));
+        for request in [unique().with("model", "sql"), Request::raw("/v1/completions", large)] {
+            let reply = gateway.send(request).await;
+            assert_eq!(reply.status, 404, "{reply:?}");
+            assert_eq!(reply.json()["error"]["code"], "model_not_found");
+        }
+        assert_eq!(sglang.served(), before);
+        gateway.ok(unique().with("model", "s3://smol:sql")).await;
+    }
+}
+
+#[tokio::test]
+async fn an_adapters_own_name_stays_off_sglang_when_other_requests_fail_open() {
+    let with_sql = |kind| quick(kind, |spec| spec.adapters = vec!["sql".to_owned()]);
+    let [sglang, vllm] = [Kind::Sglang, Kind::Vllm].map(with_sql);
+    let mut config = config([&sglang, &vllm]);
+    config["warmroute"]["ttl"] = "2s".into();
+    let gateway = Gateway::up(config).await;
+    let for_sql = || unique().with("model", "sql");
+
+    [&sglang, &vllm].iter().for_each(|replica| replica.set_telemetry(Telemetry::Stalled));
+    until_reason(&gateway, "stale_telemetry").await;
+    let replies = gateway.ok_each((0..12).map(|_| for_sql())).await;
+    assert_eq!(shares([&sglang, &vllm], &replies), [0, 12]);
+
+    vllm.kill();
+    gateway.admin().until_field(vllm.addr(), "/health", "unhealthy").await;
+    gateway.sync().await;
+    let reply = gateway.send(for_sql()).await;
+    assert_eq!(reply.status, 503, "{reply:?}");
+    assert_eq!(reply.json()["error"]["code"], "no_backend_candidates");
 }
 
 #[tokio::test]

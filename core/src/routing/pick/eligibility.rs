@@ -25,6 +25,8 @@ const CAUTIOUS_MS: Millis = 60_000;
 pub(super) struct Needs<'a> {
     api: Option<Api>,
     name: Option<u64>,
+    /// Whether `name` is an adapter's.
+    is_adapter: bool,
     tokens: Option<u32>,
     subset: Option<&'a dyn Fn(&str) -> bool>,
     response_home: Option<Slot>,
@@ -45,6 +47,7 @@ impl<'a> Needs<'a> {
         Self {
             api: query.api.or(terms.needs),
             name,
+            is_adapter: prompt.adapter.is_some(),
             tokens: (!facts.marks.is_empty() && !facts.batch).then_some(prompt.tokens),
             subset: query.subset,
             response_home: prompt.response_home,
@@ -99,6 +102,9 @@ pub(super) struct Eligible {
     pub(super) newest_age_ms: Option<u64>,
     /// Whether the one member left is the home of the response that the request continues.
     pub(super) bound_to_response: bool,
+    /// Whether the choice cannot be left to a balancer, since some members might answer the
+    /// request's adapter with the base model.
+    pub(super) bound_to_adapter: bool,
 }
 
 impl Eligible {
@@ -117,7 +123,13 @@ impl Eligible {
                     )
             })
         });
-        let mut eligible = Self { bound_to_response: home.is_some(), ..Self::default() };
+        let adapter = needs.name.filter(|_| needs.is_adapter);
+        let lacks = |adapter| pool.members.iter().any(|member| !member.serves_name(adapter));
+        let mut eligible = Self {
+            bound_to_response: home.is_some(),
+            bound_to_adapter: adapter.is_some_and(lacks),
+            ..Self::default()
+        };
         eligible.members.reserve(pool.members.len());
         for (at, member) in pool.members.iter().enumerate() {
             let elsewhere = home.is_some_and(|home| home != member.slot);
