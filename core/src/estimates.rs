@@ -31,6 +31,8 @@ pub struct ReplicaEstimate {
     pub ms_per_token: Option<f64>,
     /// For how long its own counters have shown no progress; `None` if it has none that would.
     pub still_ms: Option<u64>,
+    /// What each request in its queue has to compute, where it reports that.
+    pub tokens_per_waiting: Option<u32>,
 }
 
 /// What is known of one pool's traffic.
@@ -61,6 +63,8 @@ pub struct EngineReport {
     pub gpu_tokens: Option<u64>,
     /// See [`ReplicaEstimate::still_ms`].
     pub still_ms: Option<u64>,
+    /// See [`ReplicaEstimate::tokens_per_waiting`].
+    pub tokens_per_waiting: Option<u32>,
     /// The prompt tokens that it has ever looked up in its cache.
     pub prompt_tokens_total: Option<u64>,
     /// Those that it found there.

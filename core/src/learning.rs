@@ -73,8 +73,9 @@ impl Router {
         if let Some((prompts, hits)) = report.prompt_tokens_total.zip(report.hit_tokens_total) {
             self.learner.replicas.entry(replica).or_default().horizon.count(prompts, hits);
         }
-        let EngineReport { gpu_tokens, still_ms, .. } = *report;
-        let estimate = ReplicaEstimate { gpu_tokens, still_ms, ..state.estimate };
+        let EngineReport { gpu_tokens, still_ms, tokens_per_waiting, .. } = *report;
+        let estimate =
+            ReplicaEstimate { gpu_tokens, still_ms, tokens_per_waiting, ..state.estimate };
         self.estimate_again(estimate, replica, now);
         if let Some(state) = self.replicas.admit_mut(replica, now) {
             state.note_stillness(now);

@@ -17,7 +17,7 @@ use warmroute_core::estimates::EngineReport;
 use warmroute_core::fleet::ReplicaId;
 use warmroute_core::observation::{Health, RankLoad, Signals};
 use warmroute_engines::kv_events::KvIndex;
-use warmroute_engines::{Connection, Report, ScrapeError};
+use warmroute_engines::{Connection, Detail, Report, ScrapeError};
 
 pub(crate) use self::cache::CacheReport;
 use self::cache::CacheSize;
@@ -161,10 +161,10 @@ impl WatchedReplica {
         }
     }
 
-    /// For how long, up to its last good scrape, the engine's own figures have shown no progress,
-    /// idle time included. `None` for an engine whose figures can stand still while it works.
-    pub(crate) fn still_ms(&self, rank: Option<u32>) -> Option<u64> {
-        lock(&self.history).last_good.as_ref()?.report.detail(rank).still.map(millis)
+    /// As of its last good scrape.
+    fn detail(&self, rank: Option<u32>) -> Detail {
+        let history = lock(&self.history);
+        history.last_good.as_ref().map(|good| good.report.detail(rank)).unwrap_or_default()
     }
 
     pub(crate) fn cache_report(&self, rank: Option<u32>) -> CacheReport {
@@ -254,7 +254,9 @@ impl WatchedReplica {
         let ranks = Vec::from_iter(lock(&self.history).profile.targets());
         let report = |rank| {
             let (cache, mut report) = (self.cache_report(rank), EngineReport::default());
-            (report.gpu_tokens, report.still_ms) = (cache.gpu_tokens, self.still_ms(rank));
+            let detail = self.detail(rank);
+            (report.gpu_tokens, report.still_ms) = (cache.gpu_tokens, detail.still.map(millis));
+            report.tokens_per_waiting = detail.tokens_per_waiting;
             report.prompt_tokens_total = cache.prompt_tokens_total;
             report.hit_tokens_total = cache.hit_tokens_total;
             (ReplicaId::of(&self.endpoint, rank), report)

@@ -17,8 +17,8 @@ mirror_struct!(Pool: id, model, aliases, adapters, catch_all, prefill_sidecar, u
 mirror_struct!(Admission: enabled, max_wait_ms, wait_at_limit, trust_tenant_headers;
     each: classes, tenants);
 mirror_struct!(Estimates: gateways; each: replicas, pools);
-mirror_struct!(ReplicaEstimate: horizon_tokens, gpu_tokens, prefill_speed, ms_per_token, still_ms;
-    id: replica);
+mirror_struct!(ReplicaEstimate: horizon_tokens, gpu_tokens, prefill_speed, ms_per_token, still_ms,
+    tokens_per_waiting; id: replica);
 mirror_struct!(PoolEstimate: pool, tokens_per_byte, return_share, return_ms);
 mirror_struct!(Class: name, priority, max_wait_ms, shed);
 mirror_struct!(Tenant: name, key_digests, weight, class, models, max_requests);

@@ -19,6 +19,8 @@ pub(crate) const MAX_NAMES: usize = 1024;
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Rank {
     pub(crate) queue: Option<f64>,
+    /// The mean of the tokens that each request in `queue` has to compute.
+    pub(crate) tokens_per_waiting: Option<f64>,
     pub(crate) active: Option<f64>,
     pub(crate) kv_usage: Option<f64>,
     /// The share in use of the pool of recurrent states, which `kv_usage` may leave out.
@@ -166,6 +168,7 @@ impl Rank {
         let total = |tokens: f64| (tokens >= 0.0).then_some(tokens as u64);
         Detail {
             still: None,
+            tokens_per_waiting: self.tokens_per_waiting.and_then(count),
             host_cache_tokens: self.host_capacity.and_then(capacity),
             prompt_tokens_total: self.prompt_tokens.and_then(total),
             hit_tokens_total: self.hit_tokens.and_then(total),

@@ -160,6 +160,15 @@ fn sglang_load_routes_are_read_without_counting_a_request_twice() {
 }
 
 #[test]
+fn sglangs_waiting_tokens_are_shared_among_the_requests_that_wait() {
+    // The tokens include the rest of a prefill that has begun, so they can come with no queue.
+    for (waiting, tokens, each) in [(4, 8_000, Some(2_000)), (0, 8_000, None), (0, 0, None)] {
+        let load = json!({"num_waiting_reqs": waiting, "num_waiting_uncached_tokens": tokens});
+        assert_eq!(report(json!({"loads": [load]})).detail(None).tokens_per_waiting, each);
+    }
+}
+
+#[test]
 fn atom_is_trusted_less_as_its_snapshot_ages_and_not_at_all_without_one() {
     let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs();
     let scrape = |available, age| {

@@ -227,3 +227,24 @@ async fn a_clients_mistake_that_an_engine_words_as_its_own_failure_is_not_repeat
         assert_eq!(fleet[0].served() + fleet[1].served(), 1, "{kind:?}");
     }
 }
+
+#[tokio::test]
+async fn a_long_prompt_that_waits_in_sglang_counts_at_its_size() {
+    let busy = quick(Kind::Sglang, |spec| (spec.speedup, spec.costs.max_running) = (1.0, 1));
+    let idle = quick(Kind::Sglang, |_| ());
+    let gateway = Gateway::up(config([&busy, &idle])).await;
+    let (client, url) = (http_client().build().unwrap(), busy.url());
+    let endless = unique().streamed().with("max_tokens", 100_000);
+    let _running = endless.open(&client, &url).await.unwrap();
+    let long = chat(&new_text(200_000));
+    let waiting = tokio::spawn(async move { drop(long.open(&client, &url).await) });
+    gateway.admin().until_field(busy.addr(), "/queue_depth", 1).await;
+    gateway.sync().await;
+
+    let reply = gateway.ok(unique()).await;
+
+    let record = gateway.admin().decision(reply.header("x-request-id")).await;
+    let pending = record["decision"]["candidates"][1]["inputs"]["pending_tokens"].as_f64();
+    assert!((50_000.0..50_100.0).contains(&pending.unwrap()), "{record}");
+    waiting.abort();
+}

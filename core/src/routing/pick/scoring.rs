@@ -233,13 +233,15 @@ impl Scorer<'_> {
             (_, None) => (0.0, 0.0, None),
         };
         let typical = self.router.typical_tokens.unwrap_or(f64::from(self.prompt.tokens));
+        // Small requests may be waiting for a slot, so the engine's figure only raises their cost.
+        let queued_size = typical.max(state.estimate.tokens_per_waiting.unwrap_or(0).into());
         let remainder = self.overlap.remainder(member.slot);
         let claims = self.ahead.iter().filter(|claim| claim.slot == member.slot);
         let claimed = claims.fold(0.0, |sum, claim| sum + claim.tokens);
         CostInputs {
             uncached_tokens: remainder.uncached * self.prompt.tokens_per_byte,
             discounted_tokens: remainder.discounted * self.prompt.tokens_per_byte,
-            pending_tokens: state.load.pending_tokens as f64 + queued * typical + claimed,
+            pending_tokens: state.load.pending_tokens as f64 + queued * queued_size + claimed,
             requests: f64::from(state.load.requests) + foreign,
             resident_tokens: state.load.resident_tokens as f64 + foreign * typical,
             recent_tokens,

@@ -201,8 +201,11 @@ pub(crate) fn parse_loads(json: &Value) -> Option<Reading> {
     for entry in json["loads"].as_array()? {
         // A scheduler takes no request in during a forward pass.
         let unreceived = quantity(&entry["num_unreceived_reqs"]).unwrap_or(0.0);
+        let waiting = quantity(&entry["num_waiting_reqs"]);
+        let uncached = quantity(&entry["num_waiting_uncached_tokens"]);
         *rank_of(&mut reading, entry)? = Rank {
-            queue: quantity(&entry["num_waiting_reqs"]).map(|waiting| waiting + unreceived),
+            queue: waiting.map(|waiting| waiting + unreceived),
+            tokens_per_waiting: uncached.zip(waiting).map(|(tokens, waiting)| tokens / waiting),
             active: quantity(&entry["num_running_reqs"]),
             kv_usage: quantity(&entry["token_usage"]),
             kv_capacity: quantity(&entry["max_total_num_tokens"]),
