@@ -17,25 +17,43 @@ const BEST_CONFIDENCE: f64 = 0.6;
 const HALF_LIFE_SECONDS: f64 = 10.0;
 /// The block size is not exported.
 const DEFAULT_BLOCK_TOKENS: f64 = 16.0;
+const SEVERAL_RANKS: &str = "ATOM chooses among its data-parallel ranks by load, so a prompt may \
+    miss the rank that has it cached: run one server for each rank";
 
-pub(super) async fn identify(http: &Http, identity: &mut Identity) -> Result<(), ScrapeError> {
-    let info = http.json("/kv_transfer_info").await?.unwrap_or_default();
-    identity.role = match info["kv_role"].as_str() {
-        Some("kv_producer") => Role::Prefill,
-        Some("kv_consumer") => Role::Decode,
-        _ => Role::Aggregated,
-    };
-    Ok(())
+#[derive(Default)]
+pub(crate) struct Atom {
+    has_several_ranks: bool,
 }
 
-pub(super) async fn read(http: &Http) -> Result<Reading, Unread> {
-    let reply = http.metrics().await?;
-    Ok(match own_metrics(reply.as_ref(), EngineKind::Atom)?.zip(reply.as_ref()) {
-        Some((metrics, reply)) => parse(&metrics, reply.server_time()),
-        None => {
-            Reading::switched_off("no load metrics: they need an ATOM from 2026-08-14 or later")
+impl Atom {
+    pub(super) async fn identify(
+        &mut self,
+        http: &Http,
+        identity: &mut Identity,
+    ) -> Result<(), ScrapeError> {
+        let info = http.json("/kv_transfer_info").await?.unwrap_or_default();
+        identity.role = match info["kv_role"].as_str() {
+            Some("kv_producer") => Role::Prefill,
+            Some("kv_consumer") => Role::Decode,
+            _ => Role::Aggregated,
+        };
+        self.has_several_ranks = info["dp_size"].as_u64() > Some(1);
+        Ok(())
+    }
+
+    pub(super) async fn read(&self, http: &Http) -> Result<Reading, Unread> {
+        let reply = http.metrics().await?;
+        let mut reading = match own_metrics(reply.as_ref(), EngineKind::Atom)?.zip(reply.as_ref()) {
+            Some((metrics, reply)) => parse(&metrics, reply.server_time()),
+            None => {
+                Reading::switched_off("no load metrics: they need an ATOM from 2026-08-14 or later")
+            }
+        };
+        if self.has_several_ranks {
+            reading.hint(SEVERAL_RANKS);
         }
-    })
+        Ok(reading)
+    }
 }
 
 /// `now` is the Unix time on the engine's host.

@@ -45,7 +45,7 @@ impl From<ScrapeError> for Unread {
 pub(crate) enum Adapter {
     Vllm(vllm::Vllm),
     Sglang(Box<sglang::Sglang>),
-    Atom,
+    Atom(atom::Atom),
     TensorRtLlm(Box<tensorrt_llm::TensorRtLlm>),
     Triton(triton::Triton),
     LlamaCpp(llama_cpp::LlamaCpp),
@@ -59,7 +59,7 @@ impl Adapter {
         match engine {
             EngineKind::Vllm => Self::Vllm(vllm::Vllm::default()),
             EngineKind::Sglang => Self::Sglang(Box::default()),
-            EngineKind::Atom => Self::Atom,
+            EngineKind::Atom => Self::Atom(atom::Atom::default()),
             EngineKind::TensorRtLlm => Self::TensorRtLlm(Box::default()),
             EngineKind::Triton => Self::Triton(triton::Triton::default()),
             EngineKind::LlamaCpp => Self::LlamaCpp(llama_cpp::LlamaCpp::default()),
@@ -81,7 +81,7 @@ impl Adapter {
                 Ok(())
             }
             Self::Sglang(sglang) => sglang.identify(http, identity).await,
-            Self::Atom => atom::identify(http, identity).await,
+            Self::Atom(atom) => atom.identify(http, identity).await,
             Self::Triton(triton) => triton.identify(http, identity).await,
             Self::LlamaCpp(llama) => llama.identify(http, identity).await,
             Self::OpenAi => Ok(()),
@@ -92,7 +92,7 @@ impl Adapter {
         match self {
             Self::Vllm(vllm) => vllm.read(http).await,
             Self::Sglang(sglang) => sglang.read(http).await,
-            Self::Atom => atom::read(http).await,
+            Self::Atom(atom) => atom.read(http).await,
             Self::TensorRtLlm(tensorrt) => tensorrt.read(http).await,
             Self::Triton(triton) => triton.read(http).await,
             Self::LlamaCpp(llama) => llama.read(http).await,

@@ -152,3 +152,13 @@ async fn listed_adapters_count_as_held_before_their_first_request_if_they_all_fi
         assert_eq!(report.observation.adapters.unwrap().join(","), held);
     }
 }
+
+#[tokio::test]
+async fn an_atom_with_several_ranks_is_one_target_and_its_operator_is_told() {
+    for ranks in [1, 2] {
+        let replica = spawn(Spec { ranks, ..Spec::quick(Kind::Atom) }).unwrap();
+        let report = scraper(&replica).scrape().await.unwrap();
+        let is_told = report.hints.iter().any(|hint| hint.contains("one server for each rank"));
+        assert_eq!((is_told, report.identity.takes_rank_header), (ranks > 1, false));
+    }
+}
