@@ -1,6 +1,7 @@
 //! What the operator is told about caches: their size, a lasting surprise, and a shadow trial.
 
 use serde_json::json;
+use warmroute_sim::replica::{Kind, Spec};
 use warmroute_tests::harness::*;
 
 use crate::{assert_contains, explain_text, status_text, warmroute};
@@ -57,6 +58,71 @@ async fn status_explain_and_the_metrics_give_the_caches_size_and_each_models_tok
     ] {
         admin.until_metric(&format!(r#"{name}{{model="simulated"}}"#), value as f64).await;
     }
+}
+
+/// Sends prompts that each return once, sooner or later, to a replica that reports one size and
+/// keeps another. The agent must come within a third of the true one, show it, and predict by it.
+async fn learns_the_true_size(spec: Spec, reported: u64, kept: u64) {
+    let only = replica(spec);
+    let gateway = Gateway::up(config([&only])).await;
+    let admin = gateway.admin();
+    admin.until_field(only.addr(), "/cache/reported_tokens", reported).await;
+    gateway.sync().await;
+    let ask = async |seed| gateway.ok(chat(&text(seed, 4_000)).with("max_tokens", 1)).await;
+
+    // A prompt has 1,000 tokens, and returns after this many newer ones.
+    const GAPS: [u64; 8] = [1, 2, 4, 7, 11, 16, 22, 29];
+    let return_step = |seed: &u64| seed + GAPS[*seed as usize % GAPS.len()];
+    for step in 0..120 {
+        for seed in (0..step).filter(|seed| return_step(seed) == step).chain([step]) {
+            ask(seed).await;
+        }
+    }
+    // The next prompt returns at an age on which the two sizes disagree.
+    let between = (reported + kept) / 2 / 1_000;
+    for seed in 0..=between {
+        ask(1_000 + seed).await;
+    }
+    gateway.sync().await;
+    let id = ask(1_000).await.header("x-request-id").to_owned();
+
+    let record = admin.decision(&id).await;
+    let learned = record["cache"]["learned_tokens"].as_u64().unwrap_or(0);
+    assert!(learned.abs_diff(kept) <= kept / 3, "{record}");
+    let cached = [&record["decision"]["candidates"][0], &record["usage"]];
+    let is_hit = cached.map(|side| side["cached_tokens"].as_u64() > Some(500));
+    assert_eq!(is_hit, [kept > reported; 2], "predicted and actual: {record}");
+    let shown = |tokens: u64| match tokens {
+        ..10_000 => tokens.to_string(),
+        _ => format!("{:.0}k", tokens as f64 / 1e3),
+    };
+    let sizes = format!("{} reported, {} learned", shown(reported), shown(learned));
+    assert_contains(&explain_text(admin, &id), &[&sizes]);
+    let now = admin.replica(only.addr()).await["cache"]["learned_tokens"].as_u64().unwrap();
+    let table = Vec::from_iter(status_text(admin).split_whitespace().map(String::from)).join(" ");
+    assert_contains(&table, &[&format!(" {} {}", shown(reported), shown(now))]);
+    assert_eq!(admin.status().await["problems"], json!([]));
+}
+
+#[tokio::test]
+async fn a_host_tier_that_is_not_reported_is_learned() {
+    let mut spec = Spec::quick(Kind::Vllm);
+    (spec.costs.kv_tokens, spec.costs.second_tier_tokens) = (4_096, 16_384);
+    learns_the_true_size(spec, 4_096, 20_480).await;
+}
+
+#[tokio::test]
+async fn a_cache_a_quarter_of_its_reported_size_is_learned() {
+    let mut spec = Spec::quick(Kind::Vllm);
+    (spec.costs.kv_tokens, spec.costs.claimed_kv_tokens) = (10_240, Some(40_960));
+    learns_the_true_size(spec, 40_960, 10_240).await;
+}
+
+#[tokio::test]
+async fn atoms_larger_blocks_are_learned() {
+    let mut spec = Spec::quick(Kind::Atom);
+    (spec.costs.kv_tokens, spec.costs.block_tokens) = (24_576, 256);
+    learns_the_true_size(spec, 1_536, 24_576).await;
 }
 
 #[tokio::test]
