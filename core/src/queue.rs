@@ -108,7 +108,7 @@ impl Queue {
 
     fn reports(&self, now: Millis) -> impl Iterator<Item = LaneReport> {
         self.lanes.iter().map(move |(key, lane)| {
-            let next = lane.in_order(1).first().copied();
+            let next = lane.next();
             let reason = next.and_then(|next| self.waiters.get(&next.id)?.request.wait_reason);
             LaneReport {
                 pool: key.pool,
@@ -307,6 +307,9 @@ impl Router {
                 *crowded_out_at = (wait.reason == WaitReason::CacheRoom).then_some(now);
                 self.queue.has_news |= request.wait_reason != Some(wait.reason);
                 request.note_wait(&pick);
+                if wait.reason == WaitReason::CacheRoom {
+                    self.queue.lanes.get_mut(key)?.set_aside(place);
+                }
                 ahead.extend(wait.claim);
                 if wait.is_for_all {
                     break 'lanes;

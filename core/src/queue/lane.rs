@@ -43,6 +43,9 @@ pub(super) struct Lane {
     pub(super) weight: f64,
     in_turn: BTreeSet<(i64, Place)>,
     shortest: BTreeSet<Place>,
+    /// Those that wait for cache room, oldest first. They are in neither order above, where they
+    /// would hide the requests that can go.
+    aside: BTreeSet<(Millis, Place)>,
     oldest: BTreeSet<(Millis, u64)>,
     /// Tokens that may still go out of turn.
     credit: i64,
@@ -50,7 +53,7 @@ pub(super) struct Lane {
 
 impl Lane {
     pub(super) fn len(&self) -> usize {
-        self.shortest.len()
+        self.oldest.len()
     }
 
     pub(super) fn insert(&mut self, place: Place, weight: f64) {
@@ -63,7 +66,19 @@ impl Lane {
     pub(super) fn remove(&mut self, place: Place) {
         self.in_turn.remove(&(place.aged(0), place));
         self.shortest.remove(&place);
+        self.aside.remove(&(place.since, place));
         self.oldest.remove(&(place.since, place.id));
+    }
+
+    pub(super) fn set_aside(&mut self, place: Place) {
+        self.in_turn.remove(&(place.aged(0), place));
+        self.shortest.remove(&place);
+        self.aside.insert((place.since, place));
+    }
+
+    /// The request that stands for the lane in reports.
+    pub(super) fn next(&self) -> Option<Place> {
+        self.by_size_and_age(1).next().or(self.aside.first().map(|(_, place)| *place))
     }
 
     pub(super) fn longest_wait_ms(&self, now: Millis) -> Millis {
@@ -81,20 +96,27 @@ impl Lane {
         };
     }
 
-    /// The first `depth` requests of the order that goes first, then a few of the other, which can
-    /// take room that those have no use for.
-    pub(super) fn in_order(&self, depth: usize) -> SmallVec<[Place; 24]> {
-        let in_turn = self.in_turn.iter().map(|(_, place)| *place);
-        let half_of_next = in_turn.clone().next().map_or(0, |next| next.tokens / 2);
-        let shortest = self.shortest.iter().copied().take(depth / 2 + 1);
-        let (early, late) = (shortest.clone(), shortest);
-        let out_of_turn = early.filter(|place| self.credit >= 0 && place.tokens < half_of_next);
+    /// The requests to try, in order.
+    pub(super) fn in_order(&self, depth: usize) -> SmallVec<[Place; 32]> {
+        let aside = self.aside.iter().map(|(_, place)| *place).take(depth / 2);
         let mut places = SmallVec::new();
-        for place in out_of_turn.chain(in_turn.take(depth)).chain(late) {
+        for place in aside.chain(self.by_size_and_age(depth)) {
             if !places.contains(&place) {
                 places.push(place);
             }
         }
         places
+    }
+
+    /// The first `depth` requests of the order that goes first, then a few of the other, which can
+    /// take room that those have no use for.
+    fn by_size_and_age(&self, depth: usize) -> impl Iterator<Item = Place> {
+        let in_turn = self.in_turn.iter().map(|(_, place)| *place);
+        let half_of_next = in_turn.clone().next().map_or(0, |next| next.tokens / 2);
+        let shortest = self.shortest.iter().copied().take(depth / 2 + 1);
+        let (early, late) = (shortest.clone(), shortest);
+        let out_of_turn =
+            early.filter(move |place| self.credit >= 0 && place.tokens < half_of_next);
+        out_of_turn.chain(in_turn.take(depth)).chain(late)
     }
 }

@@ -182,7 +182,7 @@ impl Router {
 
     pub(crate) fn pick_on_terms(&self, query: &Query<'_>, terms: &Terms<'_>, now: Millis) -> Pick {
         let settings = &self.fleet().settings;
-        let Some(prompt) = Prompt::of(self, query, terms) else { return self.no_pool(query) };
+        let Some(prompt) = Prompt::of(self, query, terms, now) else { return self.no_pool(query) };
         let (pool, marks) = (prompt.pool, &query.facts.marks);
         let needs = Needs::of(&prompt, query, terms);
         let mut eligible = Eligible::among(self, pool, &needs, now);

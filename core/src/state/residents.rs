@@ -59,6 +59,8 @@ impl Resident {
 pub(crate) struct Earlier {
     pub(crate) key: u64,
     pub(crate) idle_ms: Millis,
+    /// The replica that still keeps room for it.
+    pub(crate) expected_on: Option<Slot>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -83,12 +85,13 @@ fn opening_key(footprint: &Footprint, slot: Slot) -> u64 {
 impl Residents {
     /// The prompt with this key, if it has ended lately.
     pub(crate) fn earlier(&self, key: u64, now: Millis) -> Option<Earlier> {
-        match self.by_key.get(&key)?.state {
-            State::InFlight(_) => None,
-            State::Expected { since } | State::Late { since } => {
-                Some(Earlier { key, idle_ms: elapsed(since, now) })
-            }
-        }
+        let resident = self.by_key.get(&key)?;
+        let (since, expected_on) = match resident.state {
+            State::InFlight(_) => return None,
+            State::Expected { since } => (since, Some(resident.slot)),
+            State::Late { since } => (since, None),
+        };
+        Some(Earlier { key, idle_ms: elapsed(since, now), expected_on })
     }
 
     pub(crate) fn arrive(

@@ -251,21 +251,19 @@ fn a_request_waits_for_its_warm_replica_while_a_cold_one_passes_it() {
     assert_eq!(replica_of(&bench.next(&mut waiting).unwrap()), 0);
 }
 
-/// Four conversations of 2,000 tokens on a cache of 10,000, which take turns or never return.
+/// Four conversations of 2,000 tokens on a cache of 7,000, which take turns or never return.
 fn full_cache(conversations_return: bool) -> (Bench, Vec<Vec<String>>) {
     let mut bench = Bench::new(1);
     let mut chats = Vec::from_iter((0..4).map(|seed| vec![text(seed, 8_000)]));
     for turn in 0..20 {
         bench.wait(1_000);
         let is_last = turn == 19;
-        bench.observe([Signals { kv_capacity_tokens: is_last.then_some(10_000), ..idle(0) }]);
+        bench.observe([Signals { kv_capacity_tokens: is_last.then_some(7_000), ..idle(0) }]);
         for (seed, turns) in (0..).zip(&mut chats) {
             if !conversations_return {
                 *turns = vec![text(100 + 4 * turn + seed, 8_000)];
             }
-            turns.push("Go on".into());
-            let exchange =
-                bench.send(&chat_with("m", &Vec::from_iter(turns.iter().map(String::as_str))));
+            let exchange = bench.send(&next_turn(turns, "Go on"));
             bench.serve_and_learn(exchange, Usage::default());
         }
     }
@@ -279,15 +277,63 @@ fn cold_work_waits_for_cache_room_while_warm_work_passes() {
     assert!(bench.next(&mut waiting).is_none());
     assert_eq!(reason(&bench), Some(WaitReason::CacheRoom));
 
-    chats[0].push("Go on".into());
-    let warm = chat_with("m", &Vec::from_iter(chats[0].iter().map(String::as_str)));
-    waiting.push(bench.arrive(&warm, &[]));
+    waiting.push(bench.arrive(&next_turn(&mut chats[0], "Go on"), &[]));
     let sent = bench.next(&mut waiting).unwrap();
     assert!(sent.decision().unwrap().candidates[0].cached_tokens >= 2_000);
     assert!(bench.next(&mut waiting).is_none());
     // The others do not return.
     bench.wait(3_000);
     assert!(bench.next(&mut waiting).is_some());
+}
+
+fn next_turn(turns: &mut Vec<String>, words: &str) -> RequestFacts {
+    turns.push(words.into());
+    chat_with("m", &Vec::from_iter(turns.iter().map(String::as_str)))
+}
+
+#[test]
+fn a_crowd_that_waits_for_cache_room_does_not_hide_a_conversation_that_can_go_on() {
+    let (mut bench, mut chats) = full_cache(true);
+    let mut waiting = Vec::new();
+    for seed in 0..100 {
+        waiting.push(bench.arrive(&chat(100 + seed, 1_600), &[]));
+        assert!(bench.next(&mut waiting).is_none());
+    }
+    // It has more to compute than any of them, so it is last in both of the lane's orders.
+    waiting.push(bench.arrive(&next_turn(&mut chats[0], &text(9, 2_000)), &[]));
+    let sent = bench.next(&mut waiting).unwrap();
+    assert!(sent.decision().unwrap().candidates[0].cached_tokens >= 2_000);
+    assert_eq!(bench.router.waiting(), 100);
+
+    bench.answer(sent, 200);
+    bench.wait(3_000);
+    assert!(bench.next(&mut waiting).is_some());
+}
+
+#[test]
+fn a_conversation_that_room_was_kept_for_goes_on_though_the_index_has_given_it_up() {
+    let (mut bench, mut chats) = full_cache(true);
+    let mut estimates = bench.router.estimates(1);
+    estimates.replicas[0].horizon_tokens = Some(1);
+    bench.router.set_estimates(&estimates, bench.now);
+    let sent = bench.send(&next_turn(&mut chats[0], "Go on"));
+    assert_eq!(sent.decision().unwrap().candidates[0].cached_tokens, 0);
+}
+
+#[test]
+fn when_conversations_outgrow_a_cache_the_short_ones_wait_and_the_long_ones_go_on() {
+    let (mut bench, mut chats) = full_cache(true);
+    bench.observe([Signals { kv_capacity_tokens: Some(100_000), ..idle(0) }]);
+    let mut short = vec![text(9, 1_200)];
+    let first = bench.send(&next_turn(&mut short, "Begin"));
+    bench.answer(first, 200);
+    bench.observe([Signals { kv_capacity_tokens: Some(6_500), ..idle(0) }]);
+
+    let mut waiting = vec![bench.arrive(&next_turn(&mut short, "Go on"), &[])];
+    assert!(bench.next(&mut waiting).is_none());
+    assert_eq!(reason(&bench), Some(WaitReason::CacheRoom));
+    waiting.push(bench.arrive(&next_turn(&mut chats[0], "Go on"), &[]));
+    assert!(bench.next(&mut waiting).unwrap().decision().unwrap().prompt_tokens >= 2_000);
 }
 
 #[test]

@@ -8,9 +8,14 @@ use crate::state::replicas::{ReplicaState, Slot};
 
 /// The share of a cache that cold work may fill with prompts that are in use or about to return.
 /// The rest is room for those to grow.
-const CACHE_SHARE: f64 = 0.7;
-/// Conversations that have grown past this share evict each other, and some must wait to return.
-const WARM_SHARE: f64 = 0.95;
+const CACHE_SHARE: f64 = 0.8;
+/// Conversations that have outgrown a cache would evict each other, so some must wait to return.
+/// The shortest cost the least to compute again, and wait first: at this share of the cache.
+const SHORT_WARM_SHARE: f64 = 0.85;
+/// The same for a long one. It is over 1 since some of what is reserved is already waiting.
+const LONG_WARM_SHARE: f64 = 1.05;
+/// A conversation is long from this multiple of the typical one.
+const LONG_MULTIPLE: f64 = 1.5;
 /// What a class above or below the default adds to that share, or takes from it.
 const CLASS_CACHE_SHARE: f64 = 0.1;
 /// The share that a lower class may fill where prompts do not return.
@@ -120,12 +125,27 @@ impl Gate<'_> {
             (reported.max(cache.horizon) as f64, in_flight as f64 + idle as f64 * return_share);
         let shared = scorer.overlap.shared_opening.map_or(0, |mark| prompt.tokens_in(mark.offset));
         let own = f64::from(prompt.tokens.saturating_sub(shared)).max(uncached);
+        let share = CACHE_SHARE + CLASS_CACHE_SHARE * f64::from(self.priority.signum());
+        if has_room(reserved, own, share, size) {
+            return true;
+        }
+
+        let typical = scorer.router.typical_tokens.unwrap_or(0.0) - f64::from(shared);
+        let warm_limit = warm_share(own, typical) * size;
+        // The index cannot tell us this: a crowded cache shortens the horizon to less than one turn.
+        if prompt.earlier.is_some_and(|earlier| earlier.expected_on == Some(slot)) {
+            return reserved <= warm_limit;
+        }
         // Prompts in use cannot be evicted, so the fuller a cache is, the sooner an idle one goes.
         let age = scorer.overlap.history(slot, cache, |bytes| bytes).age_tokens as f64;
-        let is_warm = uncached < own / 2.0 && reserved + age + uncached <= WARM_SHARE * size;
-        let share = CACHE_SHARE + CLASS_CACHE_SHARE * f64::from(self.priority.signum());
-        is_warm || has_room(reserved, own, share, size)
+        uncached < own / 2.0 && reserved + age + own <= warm_limit
     }
+}
+
+/// The share of a cache up to which a conversation with `own` tokens may go on.
+fn warm_share(own: f64, typical: f64) -> f64 {
+    let length = (own / (LONG_MULTIPLE * typical.max(1.0))).min(1.0);
+    SHORT_WARM_SHARE + (LONG_WARM_SHARE - SHORT_WARM_SHARE) * length
 }
 
 /// Whether a replica needs more work to stay busy. Lower classes leave some room for higher ones.

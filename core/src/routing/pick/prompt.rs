@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use super::scoring::Scorer;
 use super::{Placement, Query, Subjects, Terms};
-use crate::mix;
 use crate::request::{Mark, RequestFacts, id_hash};
 use crate::router::Router;
 use crate::routing::overlap;
@@ -13,7 +12,9 @@ use crate::scan::Work;
 use crate::state::index::Key;
 use crate::state::pools::{Member, Naming, PoolView};
 use crate::state::replicas::Slot;
+use crate::state::residents::Earlier;
 use crate::update::Footprint;
+use crate::{Millis, mix};
 
 /// The size assumed for a prompt that could not be measured.
 const UNKNOWN_PROMPT_BYTES: u32 = 2_048;
@@ -40,11 +41,18 @@ pub(super) struct Prompt<'a> {
     pub(super) session: Option<u64>,
     /// The replica that holds the stored response which it names.
     pub(super) response_home: Option<Slot>,
+    /// The turn that it continues, if that has ended lately.
+    pub(super) earlier: Option<Earlier>,
 }
 
 impl<'a> Prompt<'a> {
     /// `None` if no pool can be told.
-    pub(super) fn of(router: &'a Router, query: &Query<'a>, terms: &Terms<'_>) -> Option<Self> {
+    pub(super) fn of(
+        router: &'a Router,
+        query: &Query<'a>,
+        terms: &Terms<'_>,
+        now: Millis,
+    ) -> Option<Self> {
         let facts = query.facts;
         let name = query.model.or(facts.model.as_deref());
         let response = facts.previous_response.map(Key::response);
@@ -85,6 +93,9 @@ impl<'a> Prompt<'a> {
             name: api.map_or(0, |api| short(mix(mix(scope, name.map_or(0, hash)), api as u64))),
             key: short(mix(pool.seed, terms.key.into())),
         };
+        let turns = facts.marks.iter().rev().skip(1).filter(|mark| mark.boundary);
+        let earlier = (turns.take(TURN_MESSAGES))
+            .find_map(|mark| router.residents.earlier(overlap::key(scope, mark).0, now));
         Some(Self {
             pool,
             naming,
@@ -99,6 +110,7 @@ impl<'a> Prompt<'a> {
             is_all_text: !facts.marks.is_empty() && facts.media == 0 && response.is_none(),
             session: query.session.map(|session| Key::session(pool.seed, session).0),
             response_home,
+            earlier,
         })
     }
 
@@ -118,10 +130,6 @@ impl<'a> Prompt<'a> {
         // A replica that has served an adapter probably still holds it.
         keys.extend(self.adapter.map(|_| Key::mark(self.scope).0));
         let key = |mark: &Mark| overlap::key(self.scope, mark).0;
-        let turns = facts.marks.iter().rev().skip(1).filter(|mark| mark.boundary);
-        let residents = &scorer.router.residents;
-        let earlier =
-            turns.take(TURN_MESSAGES).find_map(|mark| residents.earlier(key(mark), scorer.now));
         let opening = scorer.overlap.shared_opening;
         Placement {
             route,
@@ -130,14 +138,14 @@ impl<'a> Prompt<'a> {
             streaming: facts.stream,
             footprint: Footprint {
                 key: facts.marks.last().map_or(0, key),
-                continues: earlier.map_or(0, |earlier| earlier.key),
+                continues: self.earlier.map_or(0, |earlier| earlier.key),
                 shared_key: opening.as_ref().map_or(0, key),
                 shared_tokens: opening.map_or(0, |mark| self.tokens_in(mark.offset)),
             },
             subjects: self.subjects,
             lost_response: facts.previous_response.filter(|_| self.response_home.is_none()),
             text_bytes: self.is_all_text.then_some(self.bytes),
-            returned_after_ms: earlier.map(|earlier| earlier.idle_ms),
+            returned_after_ms: self.earlier.map(|earlier| earlier.idle_ms),
         }
     }
 
