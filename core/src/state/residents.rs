@@ -58,9 +58,10 @@ impl Resident {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Earlier {
     pub(crate) key: u64,
-    pub(crate) idle_ms: Millis,
+    /// `None` while it is in flight.
+    pub(crate) idle_ms: Option<Millis>,
     /// The replica that still keeps room for it.
-    pub(crate) expected_on: Option<Slot>,
+    pub(crate) kept_on: Option<Slot>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -83,15 +84,15 @@ fn opening_key(footprint: &Footprint, slot: Slot) -> u64 {
 }
 
 impl Residents {
-    /// The prompt with this key, if it has ended lately.
+    /// The prompt with this key, if it is in flight or has ended lately.
     pub(crate) fn earlier(&self, key: u64, now: Millis) -> Option<Earlier> {
         let resident = self.by_key.get(&key)?;
-        let (since, expected_on) = match resident.state {
-            State::InFlight(_) => return None,
-            State::Expected { since } => (since, Some(resident.slot)),
-            State::Late { since } => (since, None),
+        let (ended_at, kept_on) = match resident.state {
+            State::InFlight(_) => (None, Some(resident.slot)),
+            State::Expected { since } => (Some(since), Some(resident.slot)),
+            State::Late { since } => (Some(since), None),
         };
-        Some(Earlier { key, idle_ms: elapsed(since, now), expected_on })
+        Some(Earlier { key, idle_ms: ended_at.map(|at| elapsed(at, now)), kept_on })
     }
 
     pub(crate) fn arrive(
@@ -101,9 +102,8 @@ impl Residents {
         slot: Slot,
         all: &mut Replicas,
     ) {
-        if self.earlier(print.continues, 0).is_some() {
-            self.take(print.continues, all);
-        }
+        // The new prompt contains the earlier one, even if that is still in flight.
+        self.take(print.continues, all);
         let own_tokens = tokens.saturating_sub(print.shared_tokens);
         for (key, tokens) in
             [(print.key, own_tokens), (opening_key(print, slot), print.shared_tokens)]

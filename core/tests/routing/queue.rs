@@ -337,6 +337,14 @@ fn when_conversations_outgrow_a_cache_the_short_ones_wait_and_the_long_ones_go_o
 }
 
 #[test]
+fn turns_that_do_not_wait_for_their_replies_reserve_their_history_once() {
+    let (mut bench, mut chats) = full_cache(true);
+    bench.observe([Signals { kv_capacity_tokens: Some(12_000), ..idle(0) }]);
+    let _turns = Vec::from_iter((0..6).map(|_| bench.send(&next_turn(&mut chats[0], "Go on"))));
+    let _cold = bench.send(&chat(9, 8_000));
+}
+
+#[test]
 #[ignore = "a benchmark, which `make bench-queue` runs"]
 #[cfg(not(target_arch = "wasm32"))]
 #[expect(clippy::disallowed_methods, reason = "a benchmark reads the clock")]

@@ -133,7 +133,7 @@ impl Gate<'_> {
         let typical = scorer.router.typical_tokens.unwrap_or(0.0) - f64::from(shared);
         let warm_limit = warm_share(own, typical) * size;
         // The index cannot tell us this: a crowded cache shortens the horizon to less than one turn.
-        if prompt.earlier.is_some_and(|earlier| earlier.expected_on == Some(slot)) {
+        if prompt.earlier.is_some_and(|earlier| earlier.kept_on == Some(slot)) {
             return reserved <= warm_limit;
         }
         // Prompts in use cannot be evicted, so the fuller a cache is, the sooner an idle one goes.

@@ -41,7 +41,7 @@ pub(super) struct Prompt<'a> {
     pub(super) session: Option<u64>,
     /// The replica that holds the stored response which it names.
     pub(super) response_home: Option<Slot>,
-    /// The turn that it continues, if that has ended lately.
+    /// The turn that it continues, if that is in flight or has ended lately.
     pub(super) earlier: Option<Earlier>,
 }
 
@@ -145,7 +145,7 @@ impl<'a> Prompt<'a> {
             subjects: self.subjects,
             lost_response: facts.previous_response.filter(|_| self.response_home.is_none()),
             text_bytes: self.is_all_text.then_some(self.bytes),
-            returned_after_ms: self.earlier.map(|earlier| earlier.idle_ms),
+            returned_after_ms: self.earlier.and_then(|earlier| earlier.idle_ms),
         }
     }
 
