@@ -3,7 +3,7 @@
 use hashbrown::HashMap;
 
 use super::MAX_REPORTED_LANES;
-use super::lane::AGEING;
+use super::lane::MS_PER_TOKEN;
 use crate::update::LaneReport;
 use crate::{Millis, elapsed};
 
@@ -40,7 +40,7 @@ impl OtherQueues {
             let since = elapsed(report.heard_at, now);
             report.lanes.iter().map(move |lane| LaneReport {
                 longest_wait_ms: lane.longest_wait_ms.saturating_add(since),
-                place: lane.place.saturating_sub(since.cast_signed().saturating_mul(AGEING)),
+                place: lane.place.saturating_sub(since.cast_signed() / MS_PER_TOKEN),
                 ..*lane
             })
         })

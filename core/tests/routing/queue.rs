@@ -182,7 +182,7 @@ fn a_long_request_ages_past_shorter_ones_but_an_old_backlog_does_not_bury_a_shor
     let running = bench.send(&sized(20_000));
     let mut waiting = Vec::from_iter((0..50).map(|_| bench.arrive(&sized(25_000), &[])));
     assert!(bench.next(&mut waiting).is_none());
-    bench.now += 50_000;
+    bench.now += 59_000;
     waiting.extend([20_000, 11_000].map(|tokens| bench.arrive(&sized(tokens), &[])));
     assert!(bench.next(&mut waiting).is_none());
     bench.answer(first, 200);
