@@ -162,6 +162,20 @@ async fn overload_is_refused_first_and_ends_when_a_probe_finishes_or_leaves() {
 }
 
 #[tokio::test]
+async fn each_model_brings_slots_of_its_own() {
+    let fleet = [MODEL, "second"]
+        .map(|model| replica(Spec { model: model.into(), ..Spec::quick(Kind::Plain) }));
+    let agent = Agent::start(config(&fleet), &[FLAGS[0], FLAGS[1], "--probe-concurrency=1"]).await;
+    let (prober, address) = (Prober::of(&agent.process), agent.process.addr("probe"));
+    let second = chat("hi").with("model", "second");
+    prober.until_outcome(&second, 200, "").await;
+    let _first = Upload::admitted(address, 10).await;
+    assert_eq!(prober.outcome(&second).await.0, 200);
+    let _second = Upload::admitted(address, 10).await;
+    assert_eq!(prober.outcome(&second).await.0, 429);
+}
+
+#[tokio::test]
 async fn a_probe_that_runs_out_of_time_is_refused_and_frees_its_slot() {
     let flags = [FLAGS[0], "--probe-timeout=500ms", "--probe-concurrency=1"];
     let (_replica, agent, prober) = agent(&flags).await;

@@ -22,6 +22,7 @@ async fn a_cold_reply_has_every_field_and_null_for_what_is_unknown() {
     let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64;
     assert!((now - 60_000..=now).contains(&count(&reply["sampled_at_unix_ms"].take())));
     assert!(reply["epp_instance"].take().is_string());
+    let blocks = a.spec().costs.kv_tokens / 16;
     let expected = json!({
         "model": MODEL,
         "epp_instance": null,
@@ -37,6 +38,8 @@ async fn a_cold_reply_has_every_field_and_null_for_what_is_unknown() {
                 "gpu_prefix_tokens": 0,
                 "cpu_prefix_tokens": null,
                 "disk_prefix_tokens": null,
+                "longest_prefix_tokens": 0,
+                "gpu_uncached_tokens": 100,
                 "effective_prefill_tokens": 100,
                 "predicted_gpu_hit_rate": 0.0,
                 "predicted_cpu_inclusive_hit_rate": null,
@@ -46,8 +49,11 @@ async fn a_cold_reply_has_every_field_and_null_for_what_is_unknown() {
                 "active_requests": 0,
                 "active_prefill_tokens": 0,
                 "prefill_token_capacity": null,
+                "active_decode_blocks": 0,
+                "additional_decode_blocks": 7,
                 "potential_decode_blocks": 7,
-                "total_kv_blocks": a.spec().costs.kv_tokens / 16,
+                "total_kv_blocks": blocks,
+                "decode_pressure_ratio": 7.0 / blocks as f64,
             },
         },
         "pool": {
@@ -155,6 +161,7 @@ async fn live_traffic_raises_the_load_and_it_returns_to_idle() {
     let pending = load(&busy, "active_prefill_tokens");
     assert!((3_000..3_100).contains(&pending), "{busy}");
     assert_eq!(busy["pool"]["pending_input_tokens"], pending);
+    assert_eq!(load(&busy, "active_decode_blocks"), pending.div_ceil(16), "{busy}");
     assert!(load(&busy, "potential_decode_blocks") > 3_000 / 16, "{busy}");
 
     a.release();

@@ -44,7 +44,7 @@ struct Encoded {
 
 pub(super) async fn predict(
     probe: &Probe,
-    permit: &ProbePermit,
+    mut permit: ProbePermit,
     headers: &HeaderMap,
     question: Arc<Question>,
 ) -> Result<Reply, Rejection> {
@@ -63,7 +63,8 @@ pub(super) async fn predict(
     let first = choose(state, &question, session, None)?;
     let pool = fleet.pools.iter().find(|pool| pool.id == first.pool);
     let pool = pool.ok_or(Code::SelectionUnavailable.because("the fleet has just changed"))?;
-    let encoded = encode(probe, permit, pool, &first, &question).await?;
+    permit.enter(&pool.id)?;
+    let encoded = encode(probe, &permit, pool, &first, &question).await?;
     let size = encoded.as_ref().map(|encoded| encoded.ids.len() as u32);
     let choice = choose(state, &question, session, size)?;
     // A reply describes one replica, and the decoder's cache and load would mislead.
@@ -75,7 +76,7 @@ pub(super) async fn predict(
     // Events do not reliably say which adapter a block belongs to.
     let events = match &encoded {
         Some(encoded) if !pool.adapters.contains(&question.model) => {
-            from_events(probe, permit, picked, encoded).await?
+            from_events(probe, &permit, picked, encoded).await?
         }
         _ => None,
     };
@@ -87,7 +88,7 @@ pub(super) async fn predict(
         Some(reuse) if reuse.exact => 0,
         _ => {
             // An engine reuses whole blocks, and always computes the last token.
-            let matched = matched_tokens(permit, &question, &choice, encoded.as_ref()).await;
+            let matched = matched_tokens(&permit, &question, &choice, encoded.as_ref()).await;
             let reusable = matched.min(prompt_tokens.saturating_sub(1));
             reusable - reusable % block_tokens.unwrap_or(1).max(1)
         }
@@ -95,7 +96,10 @@ pub(super) async fn predict(
 
     let block_size = block_tokens.unwrap_or(ASSUMED_BLOCK_TOKENS).max(1);
     let capacity = observation.and_then(|seen| capacity_tokens(seen, picked.rank));
-    let resident = load.resident_tokens + u64::from(*prompt_tokens);
+    let total_kv_blocks = capacity.map(|tokens| tokens / u64::from(block_size));
+    let blocks = |tokens: u64| tokens.div_ceil(block_size.into());
+    let active_decode_blocks = blocks(load.resident_tokens);
+    let potential_decode_blocks = blocks(load.resident_tokens + u64::from(*prompt_tokens));
     let reply = Reply {
         model: question.model.clone(),
         epp_instance: probe.instance.clone(),
@@ -111,8 +115,12 @@ pub(super) async fn predict(
                 active_requests: load.requests,
                 active_prefill_tokens: load.pending_tokens,
                 prefill_token_capacity: None,
-                potential_decode_blocks: resident.div_ceil(block_size.into()),
-                total_kv_blocks: capacity.map(|tokens| tokens / u64::from(block_size)),
+                active_decode_blocks,
+                additional_decode_blocks: potential_decode_blocks - active_decode_blocks,
+                potential_decode_blocks,
+                total_kv_blocks,
+                decode_pressure_ratio: (total_kv_blocks.filter(|total| *total > 0))
+                    .map(|total| potential_decode_blocks as f64 / total as f64),
             },
         },
         pool: pool_load(state, pool),

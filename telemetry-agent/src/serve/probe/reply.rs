@@ -32,8 +32,11 @@ pub(super) struct Load {
     pub(super) active_prefill_tokens: u64,
     /// No engine reports it.
     pub(super) prefill_token_capacity: Option<u64>,
+    pub(super) active_decode_blocks: u64,
+    pub(super) additional_decode_blocks: u64,
     pub(super) potential_decode_blocks: u64,
     pub(super) total_kv_blocks: Option<u64>,
+    pub(super) decode_pressure_ratio: Option<f64>,
 }
 
 #[derive(Serialize)]
@@ -71,6 +74,8 @@ pub(super) struct Cache {
     pub(super) gpu_prefix_tokens: u32,
     cpu_prefix_tokens: Option<u32>,
     disk_prefix_tokens: Option<u32>,
+    longest_prefix_tokens: u32,
+    gpu_uncached_tokens: u32,
     pub(super) effective_prefill_tokens: u32,
     predicted_gpu_hit_rate: Option<f64>,
     predicted_cpu_inclusive_hit_rate: Option<f64>,
@@ -101,6 +106,8 @@ impl Cache {
             gpu_prefix_tokens: gpu,
             cpu_prefix_tokens: cpu_tokens,
             disk_prefix_tokens: disk_tokens,
+            longest_prefix_tokens: disk,
+            gpu_uncached_tokens: prompt_tokens.saturating_sub(gpu),
             effective_prefill_tokens: prompt_tokens.saturating_sub(disk),
             predicted_gpu_hit_rate: rate(gpu),
             predicted_cpu_inclusive_hit_rate: cpu_tokens.and_then(rate),
@@ -136,6 +143,12 @@ mod tests {
         assert_eq!(rates(100, [0, 50, 50]), json!([0.0, 0.5, null, 50]));
         assert_eq!(rates(100, [0, 0, 0]), json!([0.0, null, null, 100]));
         assert_eq!(rates(0, [0, 0, 0]), json!([null, null, null, 0]));
+    }
+
+    #[test]
+    fn a_slower_tier_lengthens_the_prefix_but_is_not_on_the_gpu() {
+        let cache = Cache::new(100, events([20, 50, 50], true), 0);
+        assert_eq!((cache.longest_prefix_tokens, cache.gpu_uncached_tokens), (50, 80));
     }
 
     #[test]
