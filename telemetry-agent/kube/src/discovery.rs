@@ -61,6 +61,7 @@ impl Publisher {
 struct PoolSpec {
     selector: PoolSelector,
     target_ports: Vec<PoolPort>,
+    app_protocol: Option<String>,
 }
 
 #[derive(Clone, PartialEq, Deserialize)]
@@ -133,6 +134,14 @@ impl Scope {
                 Some(spec) if current.as_ref().is_some_and(|(known, _)| *known == spec) => {}
                 // The old pods stay published until the new ones have been listed.
                 Some(spec) => {
+                    // No fault, since most servers that speak HTTP/2 speak HTTP/1.1 as well.
+                    if let Some(protocol) = spec.app_protocol.as_ref().filter(|it| *it != "http") {
+                        tracing::warn!(
+                            "{} has appProtocol {protocol:?}, and warmroute reaches its pods over \
+                             HTTP/1.1: a pod that does not speak it will be unhealthy",
+                            self.target
+                        );
+                    }
                     let pods = self.pods(&spec.selector.match_labels, self.pool_ports(&spec));
                     current = Some((spec, pods));
                 }

@@ -5,6 +5,11 @@ use std::net::{IpAddr, SocketAddr};
 
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
+use kube::ResourceExt;
+
+/// The Inference Extension's name for the annotation, and llm-d's.
+const ACTIVE_PORTS: [&str; 2] =
+    ["inference.networking.k8s.io/active-ports", "llm-d.ai/active-ports"];
 
 /// A replica that Kubernetes lists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,14 +90,14 @@ pub(crate) fn of_slice(slice: &EndpointSlice, wanted: Option<&str>) -> Listing {
 pub(crate) enum PodPorts {
     /// This number or name, or else the only one.
     One(Option<String>),
-    /// Each of these is a replica.
+    /// Each of these is a replica, unless the pod says that it is not active.
     Each(Vec<u16>),
 }
 
 pub(crate) fn of_pod(pod: &Pod, ports: &PodPorts) -> Listing {
     let Some((ip, draining)) = serving(pod) else { return Ok(Vec::new()) };
     let ports = match ports {
-        PodPorts::Each(numbers) => numbers.clone(),
+        PodPorts::Each(numbers) => active_ports(pod, numbers),
         PodPorts::One(wanted) => {
             // A sidecar that outlives start-up is listed among the init containers.
             let containers = (pod.spec.iter()).flat_map(|spec| {
@@ -106,6 +111,15 @@ pub(crate) fn of_pod(pod: &Pod, ports: &PodPorts) -> Listing {
     };
     let endpoint = |port| Endpoint { addr: SocketAddr::new(ip, port), draining };
     Ok(ports.into_iter().map(|port| Listed { endpoint: endpoint(port), pod: None }).collect())
+}
+
+/// The `ports` that the pod serves: all, unless it has an annotation that lists them.
+fn active_ports(pod: &Pod, ports: &[u16]) -> Vec<u16> {
+    let Some(list) = ACTIVE_PORTS.iter().find_map(|key| pod.annotations().get(*key)) else {
+        return ports.to_vec();
+    };
+    let is_listed = |port: &u16| list.split(',').any(|item| item.trim().parse() == Ok(*port));
+    ports.iter().copied().filter(is_listed).collect()
 }
 
 /// A ready or terminating pod's address, and whether it is terminating.

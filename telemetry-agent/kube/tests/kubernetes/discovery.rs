@@ -101,7 +101,7 @@ async fn a_selector_follows_a_pod_through_its_life() {
 async fn an_inference_pool_gives_each_port_of_the_pods_that_it_selects_now() {
     let server = Server::shared().await;
     let cluster = server.namespace("pools").await;
-    server.create(pod("pools", "a", "blue", at("127.0.0.1:8000"))).await;
+    let a = server.create(pod("pools", "a", "blue", at("127.0.0.1:8000"))).await;
     server.create(pod("pools", "b", "green", at("127.0.0.2:8000"))).await;
     server.create(pool("pools", "other", "green", &[9000])).await;
     let found = Found::by(&cluster, find(KubeTarget::InferencePool("llm".into()), None));
@@ -109,6 +109,14 @@ async fn an_inference_pool_gives_each_port_of_the_pods_that_it_selects_now() {
 
     let path = server.create(pool("pools", "llm", "blue", &[8000, 8001])).await;
     found.becomes("127.0.0.1:8000, 127.0.0.1:8001").await;
+    for (key, ports, expected) in [
+        ("llm-d.ai/active-ports", "8000", "127.0.0.1:8000"),
+        ("inference.networking.k8s.io/active-ports", "x, 8001,9000", "127.0.0.1:8001"),
+        ("inference.networking.k8s.io/active-ports", "", ""),
+    ] {
+        server.patch(&a, json!({"metadata": {"annotations": {key: ports}}})).await;
+        found.becomes(expected).await;
+    }
     server.patch(&path, pool("pools", "llm", "green", &[8000])).await;
     found.becomes("127.0.0.2:8000").await;
     server.delete(&path).await;
