@@ -31,7 +31,7 @@ pub(crate) struct AgentFlags {
     /// How long one probe may take [default: 1s]
     #[arg(long, value_name = "DURATION", requires = "probe", value_parser = positive_duration)]
     probe_timeout: Option<Duration>,
-    /// How many probes may run at once, 1 to 64 [default: 4]
+    /// How many probes may run at once for each model, 1 to 64 [default: 4]
     #[arg(long, value_name = "N", requires = "probe", value_parser = count(1..=64))]
     probe_concurrency: Option<usize>,
     /// Serve the Endpoint Picker protocol (ext_proc) here
@@ -40,6 +40,10 @@ pub(crate) struct AgentFlags {
     /// How many runners-up the picker lists for retries; agentgateway needs 0 [default: 0]
     #[arg(long, value_name = "N", requires = "picker", value_parser = count(0..=2))]
     picker_fallbacks: Option<usize>,
+    /// How long replies that pass through the picker get to finish after SIGTERM [default: 25s]
+    #[arg(long, value_name = "DURATION", requires = "picker")]
+    #[arg(value_parser = humantime::parse_duration)]
+    picker_drain_timeout: Option<Duration>,
     /// Append every decision to this file, as JSON Lines
     #[arg(long, value_name = "FILE")]
     decisions: Option<PathBuf>,
@@ -60,6 +64,9 @@ impl AgentFlags {
             probe_concurrency: self.probe_concurrency.unwrap_or(defaults.probe_concurrency),
             picker: self.picker,
             picker_fallbacks: self.picker_fallbacks.unwrap_or(defaults.picker_fallbacks),
+            picker_drain_timeout: self
+                .picker_drain_timeout
+                .unwrap_or(defaults.picker_drain_timeout),
             decisions: self.decisions,
             allow_unauthenticated: self.allow_unauthenticated,
             ..defaults

@@ -13,6 +13,7 @@ static_resources:
               typed_config:
                 "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
                 stat_prefix: traffic
+                normalize_path: true
                 route_config:
                   virtual_hosts:
                     - name: llm
@@ -20,11 +21,14 @@ static_resources:
                       routes:
                         - match:
                             safe_regex:
-                              regex: /v1/(chat/completions|completions|responses|messages|embeddings)
+                              regex: /v1/(chat/completions|completions|messages|embeddings|responses(/.*)?)
                           route:
                             cluster: replicas
                             timeout: 0s
-                            retry_policy: {retry_on: connect-failure, num_retries: 2}
+                            # Down the picker's list, if the agent has --picker-fallbacks.
+                            retry_policy:
+                              retry_on: connect-failure,refused-stream,reset-before-request
+                              num_retries: 2
                 http_filters:
                   - name: picker
                     typed_config:

@@ -2,6 +2,7 @@
 
 pub(crate) mod dns;
 pub(crate) mod fleet;
+pub(crate) mod groups;
 pub(crate) mod membership;
 mod names;
 mod source;

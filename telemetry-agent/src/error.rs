@@ -50,6 +50,9 @@ pub enum Error {
         /// What is wrong with it.
         why: String,
     },
+    /// The picker's own certificate cannot be made.
+    #[error("cannot make a certificate for the picker")]
+    SelfSigned(#[source] Box<dyn std::error::Error + Send + Sync>),
     /// The decisions file cannot be opened.
     #[error("cannot open the decisions file {}", path.display())]
     Decisions {

@@ -16,6 +16,7 @@ use warmroute_kube::{Cluster, Election};
 use warmroute_problems::Problems;
 
 use crate::decisions::Decisions;
+use crate::discovery::groups::Groups;
 use crate::discovery::membership;
 use crate::error::Error;
 use crate::hub::Hub;
@@ -36,7 +37,7 @@ pub const DEFAULT_ADMIN: SocketAddr = SocketAddr::new(LOOPBACK, 9701);
 const READY_WAIT: Duration = Duration::from_secs(15);
 /// How long a leader that is stopping gets to hand its Lease back.
 const RESIGN_WAIT: Duration = Duration::from_secs(3);
-/// With the wait above, this fits in the 30 s that Kubernetes gives a pod to stop.
+/// With the wait above, this fits in the 30 s that Kubernetes gives a pod by default.
 const PICKER_DRAIN: Duration = Duration::from_secs(25);
 
 /// How to run an agent. Any address may have port 0.
@@ -54,12 +55,14 @@ pub struct Options {
     pub probe: Option<SocketAddr>,
     /// How long one probe may take.
     pub probe_timeout: Duration,
-    /// How many probes may run at once.
+    /// How many probes may run at once for each model.
     pub probe_concurrency: usize,
     /// Where to serve the Endpoint Picker protocol.
     pub picker: Option<SocketAddr>,
     /// How many runners-up the picker lists after its pick.
     pub picker_fallbacks: usize,
+    /// How long replies that pass through the picker get to finish when the agent stops.
+    pub picker_drain_timeout: Duration,
     /// The file to append decisions to.
     pub decisions: Option<PathBuf>,
     /// The listeners that ask for no credentials, wherever they are bound.
@@ -81,6 +84,7 @@ impl Options {
             probe_concurrency: 4,
             picker: None,
             picker_fallbacks: 0,
+            picker_drain_timeout: PICKER_DRAIN,
             decisions: None,
             allow_unauthenticated: Vec::new(),
             lease: None,
@@ -156,6 +160,7 @@ pub struct Running {
     tasks: JoinSet<()>,
     /// Apart from the other tasks, since clients' responses stream through it.
     picker: JoinSet<()>,
+    picker_drain_timeout: Duration,
     stopping: CancellationToken,
     election: Option<Election>,
     candidacy: DropGuard,
@@ -172,7 +177,7 @@ impl Running {
         if let Some(election) = self.election {
             let _ = timeout(RESIGN_WAIT, election.released).await;
         }
-        let _ = timeout(PICKER_DRAIN, self.picker.join_next()).await;
+        let _ = timeout(self.picker_drain_timeout, self.picker.join_next()).await;
         self.picker.shutdown().await;
         self.state.decisions.close().await;
     }
@@ -225,7 +230,8 @@ pub async fn start(options: Options) -> Result<Running, Error> {
 
     // Only the probe reads the exact indexes.
     let indexing = KvIndexing::new(probe_listener.is_some());
-    tasks.spawn(membership::run(state.clone(), indexing, leader));
+    let (groups_sender, groups) = watch::channel(Groups::default());
+    tasks.spawn(membership::run(state.clone(), indexing, groups_sender, leader));
     tasks.spawn(hub::keep_publishing(state.clone()));
     tasks.spawn(hub::keep_time(state.clone()));
     match options.config_file {
@@ -251,8 +257,8 @@ pub async fn start(options: Options) -> Result<Running, Error> {
     if let Some(bound) = probe_listener {
         tasks.spawn(serve(bound, probe::router(state.clone(), limits)));
     }
-    let picker =
-        picker.map(|bound| serve(bound, picker::routes(state.clone(), options.picker_fallbacks)));
+    let picker = picker
+        .map(|bound| serve(bound, picker::routes(state.clone(), groups, options.picker_fallbacks)));
     let picker = JoinSet::from_iter(picker);
 
     if options.lease.is_none() {
@@ -268,6 +274,7 @@ pub async fn start(options: Options) -> Result<Running, Error> {
         state,
         tasks,
         picker,
+        picker_drain_timeout: options.picker_drain_timeout,
         stopping,
         election,
         candidacy,

@@ -14,6 +14,7 @@ use warmroute_problems::Reporter;
 
 use super::fleet;
 use crate::discovery::fleet::{Built, FoundBySource};
+use crate::discovery::groups::Groups;
 use crate::discovery::source::{Discovery, Found};
 use crate::hub;
 use crate::replica::WatchedReplica;
@@ -31,6 +32,7 @@ const REBUILD_GAP: Duration = Duration::from_millis(50);
 pub(crate) async fn run(
     state: Arc<State>,
     indexing: KvIndexing,
+    groups: watch::Sender<Groups>,
     mut leader: watch::Receiver<bool>,
 ) {
     let mut config = state.watch_config();
@@ -38,6 +40,7 @@ pub(crate) async fn run(
         reporter: state.reporter(),
         state: state.clone(),
         indexing,
+        groups,
         sources: HashMap::new(),
         scraped: BTreeMap::new(),
     };
@@ -58,6 +61,7 @@ pub(crate) async fn run(
 struct Membership {
     state: Arc<State>,
     indexing: KvIndexing,
+    groups: watch::Sender<Groups>,
     reporter: Reporter,
     sources: HashMap<Source, Discovery>,
     scraped: BTreeMap<String, Scraped>,
@@ -105,6 +109,7 @@ impl Membership {
             let joined = self.scraped.get(endpoint).filter(|scraped| scraped.has_joined(now));
             joined.map(|scraped| scraped.replica.profile())
         });
+        self.groups.send_replace(Groups::of(backends(config), &found));
         self.state.set_membership(self.replicas(), fleet);
         let silent = self.sources.iter().filter(|(_, discovery)| discovery.is_silent());
         faults.extend(
@@ -233,6 +238,7 @@ mod tests {
         let mut membership = Membership {
             reporter: state.reporter(),
             indexing: KvIndexing::new(false),
+            groups: watch::Sender::default(),
             state: state.clone(),
             sources: [(silent, Discovery::silent())].into(),
             scraped: BTreeMap::new(),

@@ -25,6 +25,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 use warmroute_config::{AgentSecurity, Config};
@@ -43,6 +44,8 @@ const STRANGER_TIMEOUT: Duration = Duration::from_secs(30);
 /// Pings find a peer that froze, or died without closing its connection.
 const PING_INTERVAL: Duration = Duration::from_secs(2);
 const PING_TIMEOUT: Duration = Duration::from_secs(8);
+/// The first byte that a TLS client sends. No HTTP request starts with it.
+const TLS_HANDSHAKE: u8 = 0x16;
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 
 /// One of the agent's listeners. It prints as the flag that sets its address.
@@ -107,7 +110,8 @@ impl Exposure {
             _ => Error::Bind { listener, address, source },
         };
         let socket = TcpListener::bind(address).await.map_err(failed)?;
-        Ok(Bound { address: socket.local_addr().map_err(failed)?, socket, open })
+        let self_signed = (listener == Listener::Picker).then(tls::self_signed).transpose()?;
+        Ok(Bound { address: socket.local_addr().map_err(failed)?, socket, open, self_signed })
     }
 }
 
@@ -116,6 +120,9 @@ pub(crate) struct Bound {
     pub(crate) address: SocketAddr,
     socket: TcpListener,
     open: bool,
+    /// Serves callers that speak TLS although the config has none. Some gateways always call their
+    /// picker so, and others never do.
+    self_signed: Option<TlsAcceptor>,
 }
 
 impl Bound {
@@ -128,13 +135,14 @@ impl Bound {
         certificates: Arc<Certificates>,
         stopping: CancellationToken,
     ) {
-        let site = Arc::new(Site { routes, config, certificates, stopping, open: self.open });
+        let Self { socket, open, self_signed, .. } = self;
+        let site = Arc::new(Site { routes, config, certificates, stopping, open, self_signed });
         let mut connections = JoinSet::new();
         loop {
             tokio::select! {
                 () = site.stopping.cancelled() => break,
                 Some(_) = connections.join_next() => {}
-                accepted = self.socket.accept(), if connections.len() < MAX_CONNECTIONS => {
+                accepted = socket.accept(), if connections.len() < MAX_CONNECTIONS => {
                     match accepted {
                         Ok((stream, peer)) => {
                             connections.spawn(site.clone().connection(stream, peer));
@@ -148,7 +156,7 @@ impl Bound {
                 }
             }
         }
-        drop(self.socket);
+        drop(socket);
         while connections.join_next().await.is_some() {}
     }
 }
@@ -159,6 +167,7 @@ struct Site {
     certificates: Arc<Certificates>,
     stopping: CancellationToken,
     open: bool,
+    self_signed: Option<TlsAcceptor>,
 }
 
 impl Site {
@@ -166,8 +175,14 @@ impl Site {
         // Changes and tokens are small, and late ones are worth less.
         let _ = stream.set_nodelay(true);
         let config = self.config.borrow().clone();
-        let Some(acceptor) = self.certificates.acceptor(&config.agent) else {
-            return self.requests(stream, peer, false).await;
+        let acceptor = match (self.certificates.acceptor(&config.agent), &self.self_signed) {
+            (Some(configured), _) => configured,
+            (None, Some(own)) => match self.first_byte(&stream).await {
+                Some(TLS_HANDSHAKE) => own.clone(),
+                Some(_) => return self.requests(stream, peer, false).await,
+                None => return,
+            },
+            (None, None) => return self.requests(stream, peer, false).await,
         };
         match timeout(STRANGER_TIMEOUT, acceptor.accept(stream)).await {
             Ok(Ok(stream)) => {
@@ -177,6 +192,14 @@ impl Site {
             Ok(Err(error)) => tracing::debug!(%peer, %error, "TLS handshake failed"),
             Err(_) => tracing::debug!(%peer, "TLS handshake timed out"),
         }
+    }
+
+    /// Leaves the byte unread. Gives `None` if the peer sends nothing.
+    async fn first_byte(&self, stream: &TcpStream) -> Option<u8> {
+        let mut byte = [0];
+        let peek = timeout(STRANGER_TIMEOUT, stream.peek(&mut byte));
+        let peeked = self.stopping.run_until_cancelled(peek).await;
+        matches!(peeked, Some(Ok(Ok(1)))).then_some(byte[0])
     }
 
     async fn requests<S>(self: Arc<Self>, stream: S, peer: SocketAddr, certified: bool)

@@ -6,10 +6,12 @@ mod held;
 mod mailboxes;
 mod replies;
 mod request;
+mod scope;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::extract::OriginalUri;
 use envoy_types::pb::envoy::service::ext_proc::v3::external_processor_server::{
     ExternalProcessor, ExternalProcessorServer,
 };
@@ -17,7 +19,7 @@ use envoy_types::pb::envoy::service::ext_proc::v3::{ProcessingRequest, Processin
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use tokio::runtime::Handle;
-use tokio::sync::{Mutex, OwnedMutexGuard};
+use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 use tokio_stream::wrappers::WatchStream;
 use tonic::server::NamedService;
 use tonic::{Request, Response, Status, Streaming};
@@ -29,6 +31,8 @@ use warmroute_core::router::Router;
 
 use self::call::Call;
 use self::mailboxes::Mailboxes;
+use self::scope::Scope;
+use crate::discovery::groups::Groups;
 use crate::state::State;
 
 /// A buffering gateway sends a whole body in one message.
@@ -36,9 +40,14 @@ const MAX_MESSAGE_BYTES: usize = held::MAX_BODY_BYTES + (1 << 20);
 const QUEUE_TICK: Duration = Duration::from_millis(5);
 
 /// The ext_proc and health services.
-pub(crate) fn routes(state: Arc<State>, fallbacks: usize) -> axum::Router {
+pub(crate) fn routes(
+    state: Arc<State>,
+    groups: watch::Receiver<Groups>,
+    fallbacks: usize,
+) -> axum::Router {
     let picker = Picker {
         state,
+        groups,
         fallbacks,
         mailboxes: Arc::default(),
         queue_timer: Arc::default(),
@@ -53,6 +62,7 @@ pub(crate) fn routes(state: Arc<State>, fallbacks: usize) -> axum::Router {
 #[derive(Clone)]
 struct Picker {
     state: Arc<State>,
+    groups: watch::Receiver<Groups>,
     fallbacks: usize,
     mailboxes: Arc<Mailboxes>,
     /// Held by the task that runs while requests wait.
@@ -104,8 +114,10 @@ impl ExternalProcessor for Picker {
         request: Request<Streaming<ProcessingRequest>>,
     ) -> Result<Response<Self::ProcessStream>, Status> {
         self.state.wait_until_ready().await?;
+        let uri = request.extensions().get().map(|OriginalUri(uri)| uri);
+        let scope = Scope::of(uri, &self.groups)?;
         self.state.hub.note_picker_used();
-        let start = (Call::new(self.clone()), request.into_inner());
+        let start = (Call::new(self.clone(), scope), request.into_inner());
         let replies = futures::stream::unfold(start, |(mut call, mut inbound)| async {
             let reply = call.next_reply(&mut inbound).await?;
             Some((reply, (call, inbound)))

@@ -1,5 +1,5 @@
 //! An ext_proc client that follows agentgateway's sequence: both bodies full duplex, chunks sent
-//! without waiting for answers, and an empty chunk at the end.
+//! without waiting for answers, an empty chunk at the end, and no word of any failure.
 
 use std::collections::HashMap;
 
@@ -14,16 +14,18 @@ use envoy_types::pb::google::protobuf::value::Kind;
 use envoy_types::pb::google::protobuf::{ListValue, Struct, Value};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::transport::Channel;
 use tonic::{Status, Streaming};
 use warmroute_core::headers::DESTINATION;
 
-use crate::gateway::dial;
 use crate::support::{Agent, soon};
 
 pub(crate) type Headers = HashMap<String, String>;
 
 pub(crate) struct Call {
     pub(crate) mode: BodySendMode,
+    /// Where it differs from the request's.
+    pub(crate) response_mode: Option<BodySendMode>,
     pub(crate) subset: Option<Vec<String>>,
     sent: Headers,
     outbound: mpsc::UnboundedSender<ProcessingRequest>,
@@ -40,12 +42,26 @@ pub(crate) struct Immediate {
 
 impl Call {
     pub(crate) async fn open(agent: &Agent) -> Result<Self, Status> {
+        Self::open_as(agent, "warmroute-agent").await
+    }
+
+    /// Calls the picker under the host name of one of its Services.
+    pub(crate) async fn open_as(agent: &Agent, host: &str) -> Result<Self, Status> {
         let (outbound, queued) = mpsc::unbounded_channel();
-        let mut client =
-            ExternalProcessorClient::new(dial(agent.running.addresses.picker.unwrap()).await);
+        let url = format!("http://{}", agent.running.addresses.picker.unwrap());
+        let origin = format!("http://{host}:9002").parse().unwrap();
+        let channel = Channel::from_shared(url).unwrap().origin(origin).connect().await.unwrap();
+        let mut client = ExternalProcessorClient::new(channel);
         let inbound = client.process(UnboundedReceiverStream::new(queued)).await?.into_inner();
         let mode = BodySendMode::FullDuplexStreamed;
-        Ok(Self { mode, subset: None, sent: Headers::new(), outbound, inbound })
+        Ok(Self {
+            mode,
+            response_mode: None,
+            subset: None,
+            sent: Headers::new(),
+            outbound,
+            inbound,
+        })
     }
 
     pub(crate) fn head(&mut self, method: &str, path: &str, extra: &[(&str, &str)]) {
@@ -58,7 +74,7 @@ impl Call {
         });
         let modes = ProtocolConfiguration {
             request_body_mode: self.mode.into(),
-            response_body_mode: self.mode.into(),
+            response_body_mode: self.response_mode.unwrap_or(self.mode).into(),
             ..Default::default()
         };
         let request = Some(Request::RequestHeaders(headers(&all, method == "GET")));
@@ -129,8 +145,14 @@ impl Call {
 
     /// Reports the response's headers, and returns those that the picker added.
     pub(crate) async fn respond(&mut self, served: &str) -> Headers {
+        self.respond_from(Some(served)).await
+    }
+
+    /// Outside `inferenceRouting`, agentgateway does not say which replica served.
+    pub(crate) async fn respond_from(&mut self, served: Option<&str>) -> Headers {
         let key = "x-gateway-destination-endpoint-served";
-        let metadata_context = Some(metadata("envoy.lb", key, Kind::StringValue(served.into())));
+        let metadata_context =
+            served.map(|served| metadata("envoy.lb", key, Kind::StringValue(served.into())));
         let request = Some(Request::ResponseHeaders(headers(&[(":status", "200")], false)));
         self.outbound
             .send(ProcessingRequest { request, metadata_context, ..Default::default() })
@@ -145,6 +167,13 @@ impl Call {
         let Response::ResponseBody(answer) = self.next().await else { panic!("not the body") };
         let echoed = streamed(answer);
         assert_eq!((&echoed.body[..], echoed.end_of_stream), (piece, end));
+    }
+
+    /// Stops sending. That is all that agentgateway does when a replica resets, when a reply breaks
+    /// off, and when a client leaves before the response. The picker must then close, and add nothing.
+    pub(crate) async fn hang_up(mut self) {
+        drop(self.outbound);
+        assert_eq!(soon("the picker's end", self.inbound.message()).await.unwrap(), None);
     }
 
     pub(crate) async fn next(&mut self) -> Response {

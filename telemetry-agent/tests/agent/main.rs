@@ -5,5 +5,6 @@ mod fleet;
 mod gateway;
 mod hub;
 mod picker;
+mod picker_failures;
 mod security;
 mod support;

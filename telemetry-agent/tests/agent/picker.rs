@@ -8,14 +8,18 @@ use serde_json::{Value, json};
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
-use warmroute_core::headers::{DESTINATION, POOL, REASON, REPLICA, REQUEST_ID, STRIPPED};
+use warmroute_core::headers::{
+    DESTINATION, KEY_DIGEST, POOL, REASON, REPLICA, REQUEST_ID, STRIPPED,
+};
 use warmroute_sim::replica::{Kind, Replica, Spec, Telemetry};
 
 use crate::ext_proc::{Call, Headers, Immediate, chunk, streamed};
 use crate::gateway::{Gateway, dial, id, placed};
 use crate::support::*;
 
-async fn picker(config: &Value, fallbacks: usize) -> Agent {
+pub(crate) const TOKEN: &[u8] = b"data: {\"choices\":[{\"delta\":{\"content\":\"Hi\"}}]}\n\n";
+
+pub(crate) async fn picker(config: &Value, fallbacks: usize) -> Agent {
     let agent = Agent::start_with(config, |options| {
         options.picker = "127.0.0.1:0".parse().ok();
         options.picker_fallbacks = fallbacks;
@@ -30,17 +34,17 @@ async fn two_pools(first: &Replica, second: &Replica) -> Agent {
 }
 
 /// A chat with `model` last, as OpenAI's Python client writes it.
-fn chat(model: &str, text: &str) -> Vec<u8> {
+pub(crate) fn chat(model: &str, text: &str) -> Vec<u8> {
     let messages = json!([{"role": "user", "content": text}]);
     format!(r#"{{"stream":true,"messages":{messages},"model":"{model}"}}"#).into()
 }
 
 /// Runs a request to its end. Returns the request's headers and the response's.
-async fn complete(agent: &Agent, body: &[u8]) -> (Headers, Headers) {
+pub(crate) async fn complete(agent: &Agent, body: &[u8]) -> (Headers, Headers) {
     let mut call = Call::open(agent).await.unwrap();
     let routed = call.post(&[], body).await.unwrap();
     let response = call.respond(&routed[DESTINATION]).await;
-    call.stream(b"data: {\"choices\":[{\"delta\":{\"content\":\"Hi\"}}]}\n\n", false).await;
+    call.stream(TOKEN, false).await;
     call.stream(b"data: [DONE]\n\n", true).await;
     (routed, response)
 }
@@ -125,6 +129,46 @@ async fn a_pick_and_its_fallbacks_stay_inside_the_subset() {
     assert_eq!(within(&["127.0.0.1".into()]).await, Ok(all.into()));
     assert_eq!(within(&[]).await, Err(503));
     assert_eq!(within(&["not an address".into()]).await, Err(503));
+}
+
+#[tokio::test]
+async fn the_host_name_of_a_call_keeps_its_picks_within_one_backend_ref() {
+    let replicas = [vllm(), vllm()];
+    let [stable, canary] = replicas.each_ref().map(endpoint);
+    // The last has the same pod as the first, as two InferencePools may.
+    let refs = [("stable", &stable), ("canary", &canary), ("Stable.v2", &stable)];
+    let refs = refs.map(|(name, endpoint)| json!({"name": name, "endpoint": endpoint}));
+    let agent =
+        picker(&config(&[json!({"name": MODEL, "backend_refs": refs})], json!({})), 2).await;
+    let picked = async |host: &str, hint: Option<&String>| {
+        let mut call = Call::open_as(&agent, host).await.unwrap();
+        call.subset = hint.map(|only| vec![only.clone()]);
+        let routed = call.post(&[], &chat(MODEL, "hello")).await;
+        routed.map(|routed| routed[DESTINATION].clone()).map_err(|refusal| refusal.status)
+    };
+    assert_eq!(picked("picker-for-stable", None).await, Ok(stable.clone()));
+    assert_eq!(picked("picker-for-canary.llm.svc.cluster.local", None).await, Ok(canary.clone()));
+    assert_eq!(picked("picker-for-stable-v2", None).await, Ok(stable.clone()));
+    assert_eq!(picked("picker-for-canary", Some(&stable)).await, Err(503));
+    assert_eq!(picked("canary", None).await.unwrap().split(',').count(), 2);
+
+    let unknown = Call::open_as(&agent, "picker-for-absent").await.err().unwrap();
+    assert!(unknown.message().contains("picker-for-absent"), "{unknown}");
+}
+
+#[tokio::test]
+async fn a_tenant_is_known_by_its_key_and_not_by_a_claimed_digest() {
+    let only = vllm();
+    let settings = json!({"tenants": {"team": {"api_keys": ["key"], "models": ["second"]}}});
+    let models = [model(MODEL, &[&only]), model("second", &[&only])];
+    let agent = picker(&config(&models, settings), 0).await;
+    let is_the_tenant = async |header| {
+        let mut call = Call::open(&agent).await.unwrap();
+        call.post(&[header], &chat(MODEL, "hello")).await.is_err()
+    };
+    let digest = warmroute_core::admission::key_digest(b"key");
+    assert!(is_the_tenant(("x-api-key", "key")).await);
+    assert!(!is_the_tenant((KEY_DIGEST, &digest)).await);
 }
 
 #[tokio::test]

@@ -107,6 +107,21 @@ async fn a_token_guards_every_listener_but_not_the_health_checks() {
 }
 
 #[tokio::test]
+async fn the_picker_also_takes_tls_when_none_is_configured_and_still_wants_its_token() {
+    let only = vllm();
+    let agent = with_every_listener(&secured(&only, json!({"token": "sesame"})), &[]).await;
+    let [_, admin, _, picker] = addresses(&agent);
+    let client =
+        Client::builder().no_proxy().tls_danger_accept_invalid_certs(true).build().unwrap();
+    for scheme in ["https", "http"] {
+        let get = || client.get(format!("{scheme}://{picker}/"));
+        assert_eq!(status(get()).await, 401);
+        assert_ne!(status(get().bearer_auth("sesame")).await, 401);
+    }
+    assert!(client.get(format!("https://{admin}/healthz")).send().await.is_err());
+}
+
+#[tokio::test]
 async fn one_listener_can_be_left_open_and_a_token_can_be_changed_live() {
     let only = vllm();
     let agent =

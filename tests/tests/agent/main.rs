@@ -3,5 +3,6 @@
 mod edits;
 mod gateways;
 mod kubernetes;
+mod limits;
 mod picker;
 mod security;

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use bytes::Bytes;
 use warmroute_core::headers::{DESTINATION, PREFILLER, REPLICA};
-use warmroute_sim::replica::{BODY_HASH, Hold, Replica, Telemetry, body_hash};
+use warmroute_sim::replica::{BODY_HASH, Failure, Hold, Replica, Telemetry, body_hash};
 use warmroute_tests::harness::*;
 
 const EXAMPLE: &str = include_str!("../../../examples/agentgateway/envoy.yaml");
@@ -19,6 +19,10 @@ struct Stack {
 
 impl Stack {
     async fn start(flags: &[&str]) -> Self {
+        Self::start_on(EXAMPLE, flags).await
+    }
+
+    async fn start_on(yaml: &str, flags: &[&str]) -> Self {
         let fleet = replicas();
         let mut settings = config(&fleet);
         settings["warmroute"]["ttl"] = "3s".into();
@@ -33,7 +37,7 @@ impl Stack {
             (8001, fleet[0].addr().port()),
             (8002, fleet[1].addr().port()),
         ];
-        let yaml = ports.iter().fold(EXAMPLE.to_owned(), |yaml, (example, ours)| {
+        let yaml = ports.iter().fold(yaml.to_owned(), |yaml, (example, ours)| {
             let example = format!("port_value: {example}}}");
             assert!(yaml.contains(&example));
             yaml.replace(&example, &format!("port_value: {ours}}}"))
@@ -164,4 +168,42 @@ async fn a_stopping_agent_lets_responses_finish() {
     stack.fleet.iter().for_each(Replica::release);
     assert!(stream.finish().await.body.contains("[DONE]"));
     assert!(stack.agent.process.exit().await.success());
+}
+
+#[tokio::test]
+async fn a_stopping_agent_waits_no_longer_than_it_is_told_to() {
+    let mut stack = Stack::start(&["--picker-drain-timeout=100ms"]).await;
+    let stream = stack.open(chat("hello").held(Hold::Decode)).await;
+    stack.agent.process.signal(nix::sys::signal::Signal::SIGTERM);
+    let within_the_default = std::time::Duration::from_secs(20);
+    let exit = tokio::time::timeout(within_the_default, stack.agent.process.exit()).await;
+    assert!(exit.unwrap().success());
+    assert!(stream.try_finish().await.is_err());
+}
+
+#[tokio::test]
+async fn a_reply_that_goes_round_the_picker_keeps_affinity_and_outlives_the_agent() {
+    let yaml =
+        EXAMPLE.replace("response_body_mode: FULL_DUPLEX_STREAMED", "response_body_mode: NONE");
+    let mut stack = Stack::start_on(&yaml.replace("response_trailer_mode: SEND", ""), &[]).await;
+    let request = chat(&text(1, 8_000));
+    let first = stack.ok(request.clone().streamed()).await;
+    let stream = stack.open(request.held(Hold::Decode)).await;
+    let reply = &stream.reply;
+    assert_eq!((reply.served_by(), reply.reason()), (first.served_by(), "prefix_affinity"));
+    stack.agent.process.kill();
+    stack.fleet.iter().for_each(Replica::release);
+    assert!(stream.finish().await.body.contains("[DONE]"));
+}
+
+#[tokio::test]
+async fn a_replica_that_resets_connections_is_left_out() {
+    let stack = Stack::start(&[]).await;
+    stack.fleet[0].inject(|faults| faults.failure = Some(Failure::ResetBeforeHeaders));
+    let mut failures = 0;
+    for seed in 0..40 {
+        let stream = chat(&text(seed, 2_000)).open(&stack.client, &stack.url).await.unwrap();
+        failures += usize::from(stream.finish().await.status != 200);
+    }
+    assert!((1..10).contains(&failures), "{failures}");
 }

@@ -3,9 +3,11 @@
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
+use rustls::server::danger::ClientCertVerifier;
 use rustls::{RootCertStore, ServerConfig};
 use tokio_rustls::TlsAcceptor;
 use warmroute_config::AgentSecurity;
@@ -60,8 +62,6 @@ fn read_files(security: &AgentSecurity) -> Contents {
 pub(crate) fn server_config(security: &AgentSecurity) -> Result<Option<Arc<ServerConfig>>, Error> {
     let Some(identity) = &security.tls else { return Ok(None) };
     let (cert_file, key_file) = (&identity.cert_file, &identity.key_file);
-    #[expect(deprecated, reason = "ring builds without CMake or a C++ toolchain")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
     let clients = match &security.client_ca_file {
         None => WebPkiClientVerifier::no_client_auth(),
         Some(ca_file) => {
@@ -70,7 +70,7 @@ pub(crate) fn server_config(security: &AgentSecurity) -> Result<Option<Arc<Serve
                 roots.add(certificate).map_err(|error| unusable(ca_file, error))?;
             }
             // Health checks have no certificate, so its absence is judged for each request.
-            WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone())
+            WebPkiClientVerifier::builder_with_provider(roots.into(), provider())
                 .allow_unauthenticated()
                 .build()
                 .map_err(|error| unusable(ca_file, error))?
@@ -79,14 +79,37 @@ pub(crate) fn server_config(security: &AgentSecurity) -> Result<Option<Arc<Serve
     let chain = certificates(cert_file)?;
     let key = PrivateKeyDer::from_pem_slice(&read_pem(key_file)?)
         .map_err(|_| unusable(key_file, "it holds no unencrypted PEM private key"))?;
-    let mut server = ServerConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()
-        .and_then(|builder| builder.with_client_cert_verifier(clients).with_single_cert(chain, key))
-        .map_err(|error| {
-            unusable(key_file, format!("it does not go with {}: {error}", cert_file.display()))
-        })?;
+    let server = serving(chain, key, clients).map_err(|error| {
+        unusable(key_file, format!("it does not go with {}: {error}", cert_file.display()))
+    })?;
+    Ok(Some(server))
+}
+
+/// A new certificate that nobody vouches for, for callers that verify none.
+pub(super) fn self_signed() -> Result<TlsAcceptor, Error> {
+    let made = rcgen::generate_simple_self_signed(["warmroute".to_owned()])
+        .map_err(|error| Error::SelfSigned(error.into()))?;
+    let (chain, key) = (vec![made.cert.into()], made.signing_key.into());
+    let server = serving(chain, key, WebPkiClientVerifier::no_client_auth());
+    server.map(TlsAcceptor::from).map_err(|error| Error::SelfSigned(error.into()))
+}
+
+fn serving(
+    chain: Vec<CertificateDer<'static>>,
+    key: PrivateKeyDer<'static>,
+    clients: Arc<dyn ClientCertVerifier>,
+) -> Result<Arc<ServerConfig>, rustls::Error> {
+    let mut server = ServerConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()?
+        .with_client_cert_verifier(clients)
+        .with_single_cert(chain, key)?;
     server.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-    Ok(Some(Arc::new(server)))
+    Ok(Arc::new(server))
+}
+
+#[expect(deprecated, reason = "ring builds without CMake or a C++ toolchain")]
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
 }
 
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {

@@ -20,10 +20,13 @@ use super::Picker;
 use super::held::{HeldBody, MAX_BODY_BYTES, Progress};
 use super::replies::{self, Headers, reply};
 use super::request;
+use super::scope::Scope;
 
 pub(super) struct Call {
     picker: Picker,
     id: u64,
+    /// Handed to the exchange when it opens.
+    scope: Scope,
     /// `None` before the request's headers, and once we have answered the client ourselves.
     exchange: Option<Exchange>,
     has_headers: bool,
@@ -33,8 +36,7 @@ pub(super) struct Call {
     request_id: String,
     id_is_ours: bool,
     request_mode: BodySendMode,
-    /// Whether the response is full duplex, and so must be sent back.
-    echoes_response: bool,
+    response_mode: BodySendMode,
     body: HeldBody,
     /// The request headers to set, beside those of its route, and to remove.
     edits: Headers,
@@ -45,17 +47,18 @@ pub(super) struct Call {
 }
 
 impl Call {
-    pub(super) fn new(picker: Picker) -> Self {
+    pub(super) fn new(picker: Picker, scope: Scope) -> Self {
         Self {
             id: picker.mailboxes.new_id(),
             picker,
+            scope,
             exchange: None,
             has_headers: false,
             mailbox: None,
             request_id: String::new(),
             id_is_ours: false,
             request_mode: BodySendMode::FullDuplexStreamed,
-            echoes_response: true,
+            response_mode: BodySendMode::FullDuplexStreamed,
             body: HeldBody::default(),
             edits: Headers::new(),
             forbidden: Vec::new(),
@@ -96,7 +99,7 @@ impl Call {
     fn handle(&mut self, mut message: ProcessingRequest) -> Result<(), Status> {
         if let Some(modes) = &message.protocol_config {
             self.request_mode = modes.request_body_mode();
-            self.echoes_response = modes.response_body_mode() == BodySendMode::FullDuplexStreamed;
+            self.response_mode = modes.response_body_mode();
         }
         let Some(request) = message.request.take() else { return Ok(()) };
         match (request, self.has_headers) {
@@ -150,7 +153,8 @@ impl Call {
             Body::Withheld(body_not_sent(self.request_mode))
         };
         let mut arrival = Arrival::new(self.id, head, Fallback::BestEffort, fastrand::u64(..));
-        arrival.subset = request::subset(message);
+        self.scope.hint = request::subset(message);
+        arrival.subset = std::mem::take(&mut self.scope).into_subset();
         self.mailbox = Some(self.picker.mailboxes.open(self.id));
         let (exchange, read) =
             self.picker.act(|router, now| Exchange::open(arrival, body, router, now));
@@ -233,7 +237,9 @@ impl Call {
             self.name_request(&mut set);
         }
         self.replies.push_back(replies::response_headers(set));
-        if head.end_of_stream {
+        // A reply that goes round the picker is judged by its status. Left open, it would look
+        // abandoned, and its prompt would be forgotten.
+        if head.end_of_stream || self.response_mode == BodySendMode::None {
             self.end(End::Complete);
         }
     }
@@ -247,7 +253,8 @@ impl Call {
         if body.end_of_stream {
             self.end(End::Complete);
         }
-        self.replies.extend(replies::pass_on(&body, self.echoes_response, Response::ResponseBody));
+        let echoes = self.response_mode == BodySendMode::FullDuplexStreamed;
+        self.replies.extend(replies::pass_on(&body, echoes, Response::ResponseBody));
     }
 
     fn end(&mut self, end: End) {

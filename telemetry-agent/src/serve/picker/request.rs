@@ -6,7 +6,6 @@ use std::net::{IpAddr, SocketAddr};
 use envoy_types::pb::envoy::service::ext_proc::v3::{HttpHeaders, ProcessingRequest};
 use envoy_types::pb::google::protobuf::Value;
 use envoy_types::pb::google::protobuf::value::Kind;
-use warmroute_core::exchange::Subset;
 use warmroute_core::head::Head;
 use warmroute_core::headers;
 use warmroute_core::settings::Settings;
@@ -24,7 +23,9 @@ pub(super) fn head(request: &HttpHeaders, settings: &Settings) -> Head {
     // The protocol does not promise names in lower case.
     let all: Vec<_> =
         pairs(request).map(|(name, value)| (name.to_ascii_lowercase(), value)).collect();
-    let all = all.iter().map(|(name, value)| (name.as_bytes(), *value));
+    // Only generated config vouches for a key's digest, so here it can only be a client's claim.
+    let all = all.iter().filter(|(name, _)| name != headers::KEY_DIGEST);
+    let all = all.map(|(name, value)| (name.as_bytes(), *value));
     Head::read(all, settings, |_| true).unwrap_or_default()
 }
 
@@ -34,12 +35,12 @@ pub(super) fn id(request: &HttpHeaders) -> Option<String> {
     Some(headers::escape(&id).into_owned())
 }
 
-pub(super) fn subset(message: &ProcessingRequest) -> Option<Box<dyn Subset>> {
-    Some(Box::new(SubsetHint::read(metadata(message, SUBSET_NAMESPACE, SUBSET)?)))
+pub(super) fn subset(message: &ProcessingRequest) -> Option<SubsetHint> {
+    metadata(message, SUBSET_NAMESPACE, SUBSET).map(SubsetHint::read)
 }
 
 #[derive(Debug, Default)]
-struct SubsetHint {
+pub(super) struct SubsetHint {
     endpoints: HashSet<String>,
     /// Hosts listed without a port, which stand for all their ports.
     hosts: HashSet<IpAddr>,
@@ -60,10 +61,8 @@ impl SubsetHint {
         }
         subset
     }
-}
 
-impl Subset for SubsetHint {
-    fn allows(&self, endpoint: &str) -> bool {
+    pub(super) fn allows(&self, endpoint: &str) -> bool {
         let on_listed_host =
             || endpoint.parse().is_ok_and(|at: SocketAddr| self.hosts.contains(&at.ip()));
         self.endpoints.contains(endpoint) || (!self.hosts.is_empty() && on_listed_host())
