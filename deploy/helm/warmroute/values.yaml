@@ -43,6 +43,17 @@ agent:
   # Serve the Endpoint Picker protocol on port 9002, and the routing probe on port 9004.
   picker: false
   probe: false
+  # Serve the picker to the InferencePools in the config, each through a Service named
+  # picker-for-POOL. Their gateways cannot send the token, so the picker then asks for none, and a
+  # NetworkPolicy admits only `pickerCallers` to it.
+  inferencePools: false
+  pickerCallers:
+    - namespaceSelector: {}
+      podSelector:
+        matchExpressions:
+          - {key: gateway.networking.k8s.io/gateway-name, operator: Exists}
+  # How long replies that pass through the picker get to finish when an agent stops.
+  drainSeconds: 120
   extraArgs: []
   resources:
     requests: {cpu: 100m, memory: 128Mi}

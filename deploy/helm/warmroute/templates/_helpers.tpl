@@ -85,3 +85,11 @@ volumeMounts:
 {{- define "warmroute.scheme" -}}
 {{- ternary "HTTP" "HTTPS" (empty (dig "warmroute" (last .) "tls" nil (first .).Values.config)) -}}
 {{- end }}
+
+{{/* Without this a gateway speaks HTTP/1.1 to a gRPC port. A mesh must not read the agent's own TLS
+as HTTP/2. Takes $. */}}
+{{- define "warmroute.grpcProtocol" -}}
+{{- if eq (include "warmroute.scheme" (list . "agent")) "HTTP" -}}
+appProtocol: kubernetes.io/h2c
+{{- end -}}
+{{- end }}

@@ -2,7 +2,8 @@
 {{- $scheme := include "warmroute.scheme" $agent }}
 {{- /* Each listener's port, by the name of its flag. */}}
 {{- $ports := dict "listen" 9700 "admin" 9701 }}
-{{- if .Values.agent.picker }}{{ $_ := set $ports "picker" 9002 }}{{ end }}
+{{- $picker := or .Values.agent.picker .Values.agent.inferencePools }}
+{{- if $picker }}{{ $_ := set $ports "picker" 9002 }}{{ end }}
 {{- if .Values.agent.probe }}{{ $_ := set $ports "probe" 9004 }}{{ end }}
 apiVersion: apps/v1
 kind: Deployment
@@ -24,6 +25,9 @@ spec:
         {{- include "warmroute.selector" $agent | nindent 8 }}
     spec:
       serviceAccountName: {{ include "warmroute.name" . }}-agent
+      {{- if $picker }}
+      terminationGracePeriodSeconds: {{ add .Values.agent.drainSeconds 15 }}
+      {{- end }}
       {{- include "warmroute.pod" $agent | nindent 6 }}
       containers:
         - name: agent
@@ -33,6 +37,12 @@ spec:
             - --lease={{ include "warmroute.name" . }}-agent
             {{- range $flag, $port := $ports }}
             - --{{ $flag }}={{ $.Values.bindAddress }}:{{ $port }}
+            {{- end }}
+            {{- if $picker }}
+            - --picker-drain-timeout={{ .Values.agent.drainSeconds }}s
+            {{- end }}
+            {{- if .Values.agent.inferencePools }}
+            - --allow-unauthenticated=picker
             {{- end }}
             {{- range .Values.agent.extraArgs }}
             - {{ quote . }}
@@ -61,5 +71,10 @@ spec:
     {{- include "warmroute.selector" $agent | nindent 4 }}
   ports:
     {{- range $flag, $port := $ports }}
-    - {name: {{ $flag }}, port: {{ $port }}, targetPort: {{ $flag }}}
+    - name: {{ $flag }}
+      port: {{ $port }}
+      targetPort: {{ $flag }}
+      {{- if has $flag (list "listen" "picker") }}
+      {{- include "warmroute.grpcProtocol" $ | nindent 6 }}
+      {{- end }}
     {{- end }}

@@ -4,8 +4,12 @@ use std::process::Output;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use envoy_types::pb::envoy::service::ext_proc::v3::processing_request::Request as Phase;
+use envoy_types::pb::envoy::service::ext_proc::v3::{HttpHeaders, ProcessingRequest};
+use futures::{StreamExt, stream};
 use nix::sys::signal::Signal;
-use reqwest::Method;
+use prost::Message;
+use reqwest::{Body, Method};
 use serde_json::{Value, json};
 use warmroute_config::{KubeDiscovery, KubeTarget};
 use warmroute_kube::Cluster;
@@ -186,11 +190,17 @@ struct AgentPod {
 
 impl AgentPod {
     async fn start(release: &Release) -> Self {
+        let add = |config: &str, model: &Value| {
+            config.replace("  models:\n", &format!("  models:\n  - {model}\n"))
+        };
+        Self::start_with(release, add).await
+    }
+
+    /// `edit` is given the config and that model.
+    async fn start_with(release: &Release, edit: impl Fn(&str, &Value) -> String) -> Self {
         let [witness] = replicas();
         let model = json!({"name": "witness", "backend_refs": [backend_ref(&witness)]});
-        let volume = release
-            .volume(|text| text.replace("  models:\n", &format!("  models:\n  - {model}\n")))
-            .await;
+        let volume = release.volume(|config| edit(config, &model)).await;
         let mut command = warmroute_command();
         command.env_clear().env("KUBECONFIG", release.agent_kubeconfig().await);
         let process = Process::start(command.args(release.args("agent", &volume).await)).await;
@@ -210,6 +220,65 @@ impl AgentPod {
         assert_eq!((self.status_of("/healthz").await, self.status_of("/readyz").await), (200, 503));
         assert_eq!(self.witness.hits("/metrics") + self.witness.hits("/health"), 0);
     }
+}
+
+/// Asks for a pick as agentgateway's controller has it ask: over TLS, with no check of the
+/// certificate and no token. Gives the answer's bytes as text.
+async fn pick_through(service: &str, agent: &AgentPod) -> String {
+    let (host, address) = (format!("{service}.svc.cluster.local"), agent.process.addr("picker"));
+    let client = http_client().resolve(&host, address).tls_danger_accept_invalid_certs(true);
+    let head = HttpHeaders { end_of_stream: true, ..Default::default() };
+    let message =
+        ProcessingRequest { request: Some(Phase::RequestHeaders(head)), ..Default::default() };
+    let length = u32::try_from(message.encoded_len()).unwrap().to_be_bytes();
+    let method = "envoy.service.ext_proc.v3.ExternalProcessor/Process";
+    let call = client.build().unwrap().post(format!("https://{host}:{}/{method}", address.port()));
+    // The stream stays open until the pick has come.
+    let frame = [&[0][..], &length, &message.encode_to_vec()].concat();
+    let frames = stream::iter([Ok::<_, std::io::Error>(frame)]).chain(stream::pending());
+    let call = call.header("content-type", "application/grpc").body(Body::wrap_stream(frames));
+    let answer = call.send().await.unwrap().chunk().await.unwrap().unwrap_or_default();
+    String::from_utf8_lossy(&answer).into_owned()
+}
+
+#[tokio::test]
+#[ignore = "run by `make test-kube`"]
+async fn each_inference_pool_gets_a_picker_that_stays_within_it() {
+    let release = Release::in_new("canary").await;
+    let mut values = values(json!([
+        {"discovery": {"inference_pool": "stable"}},
+        {"discovery": {"inference_pool": "next.v2", "namespace": "canary"}},
+    ]));
+    values["agent"] = json!({"inferencePools": true, "drainSeconds": 600});
+    release.install(&values).await;
+    let fleet = replicas::<2>();
+    for (name, replica) in ["stable", "next.v2"].into_iter().zip(&fleet) {
+        let mut pool = pool("canary", name, name, &[replica.addr().port()]);
+        pool["spec"]["appProtocol"] =
+            if name == "stable" { "http" } else { "kubernetes.io/h2c" }.into();
+        release.server.create(pool).await;
+        release.server.create(pod("canary", name, name, replica.addr())).await;
+    }
+    let agent = AgentPod::start_with(&release, |config, _| config.to_owned()).await;
+    until_eq("its readiness", 200, async || agent.status_of("/readyz").await).await;
+
+    for (name, replica) in ["picker-for-stable", "picker-for-next-v2"].into_iter().zip(&fleet) {
+        let service =
+            release.server.get(&format!("/api/v1/namespaces/canary/services/{name}")).await;
+        assert_eq!(service["spec"]["ports"][0]["appProtocol"], "kubernetes.io/h2c");
+        for _ in 0..6 {
+            let answer = pick_through(&format!("{name}.canary"), &agent).await;
+            assert!(answer.contains(&replica.addr().to_string()), "{name}: {answer:?}");
+        }
+    }
+    assert_eq!(agent.process.log().matches("has appProtocol").count(), 1);
+    assert_eq!(agent.status_of("/metrics").await, 401, "only the picker is open");
+    let policy = release.object("apis/networking.k8s.io/v1", "networkpolicies", "agent").await;
+    let guarded = &policy["spec"]["ingress"][1];
+    assert!(guarded["ports"][0]["port"] == "picker" && guarded["from"][0].is_object(), "{policy}");
+    let pod = release.pod_spec("agent").await;
+    assert_eq!(pod["terminationGracePeriodSeconds"], 615);
+    assert!(pod["containers"][0]["args"].to_string().contains("--picker-drain-timeout=600s"));
 }
 
 /// Sends a chat's next turn.
