@@ -1,4 +1,4 @@
-# Untested: written from Envoy Gateway's API.
+# Envoy Gateway does not let the filter wait for the body, so it picks from the headers.
 apiVersion: gateway.envoyproxy.io/v1alpha1
 kind: EnvoyExtensionPolicy
 metadata:
@@ -18,7 +18,7 @@ spec:
         agents: [warmroute_agent]
         agent_token: change-me
 ---
-# Clients must not steer requests themselves.
+# Clients must not steer requests themselves, or claim a key.
 apiVersion: gateway.envoyproxy.io/v1alpha1
 kind: ClientTrafficPolicy
 metadata:
@@ -27,9 +27,13 @@ metadata:
 spec:
   targetRefs:
     - { group: gateway.networking.k8s.io, kind: Gateway, name: inference }
+  # With the body, the filter holds up to 32 MiB of a request. Over HTTP/2 the windows limit that,
+  # not the buffer.
   connection:
-    # With the body, the filter holds up to 32 MiB of a request.
     bufferLimit: 40Mi
+  http2:
+    initialStreamWindowSize: 40Mi
+    initialConnectionWindowSize: 40Mi
   headers:
     earlyRequestHeaders:
       remove:
@@ -39,6 +43,13 @@ spec:
         - x-data-parallel-rank
         - x-encoder-hosts-ports
         - x-data-parallel-host-port
+        - x-kv-cache-source-host-port
+        - x-override-bootstrap-host
+        - x-override-bootstrap-port
+        - x-override-bootstrap-room
+        - x-override-routed-dp-rank
+        - x-override-disagg-prefill-dp-rank
+        - x-warmroute-key-digest
 ---
 # Follow the filter's pick, and balance by least request without one.
 apiVersion: gateway.envoyproxy.io/v1alpha1
@@ -58,7 +69,8 @@ spec:
     http: { requestTimeout: 0s, connectionIdleTimeout: 3s }
   retry:
     numRetries: 3
-    retryOn: { triggers: [connect-failure, refused-stream] }
+    # In these cases the replica has not seen the request.
+    retryOn: { triggers: [connect-failure, refused-stream, reset-before-request] }
   circuitBreaker:
     maxConnections: 100000
     maxPendingRequests: 100000

@@ -1,4 +1,4 @@
-# Untested: written from Istio's API. Both ways of loading the filter need this file.
+# Both ways of loading the filter need this file.
 apiVersion: networking.istio.io/v1alpha3
 kind: EnvoyFilter
 metadata:
@@ -8,7 +8,7 @@ spec:
   targetRefs:
     - { group: gateway.networking.k8s.io, kind: Gateway, name: inference }
   configPatches:
-    # Clients must not steer requests themselves.
+    # Clients must not steer requests themselves, or claim a key.
     - applyTo: HTTP_FILTER
       match:
         context: GATEWAY
@@ -29,6 +29,31 @@ spec:
                 - remove: x-data-parallel-rank
                 - remove: x-encoder-hosts-ports
                 - remove: x-data-parallel-host-port
+                - remove: x-kv-cache-source-host-port
+                - remove: x-override-bootstrap-host
+                - remove: x-override-bootstrap-port
+                - remove: x-override-bootstrap-room
+                - remove: x-override-routed-dp-rank
+                - remove: x-override-disagg-prefill-dp-rank
+                - remove: x-warmroute-key-digest
+    # Try the filter's runners-up when its pick fails.
+    - applyTo: HTTP_ROUTE
+      match:
+        context: GATEWAY
+        routeConfiguration:
+          # <namespace>.<HTTPRoute>.<rule's position>, or the rule's name if it has one.
+          vhost: { route: { name: llm.qwen3-8b.0 } }
+      patch:
+        operation: MERGE
+        value:
+          route:
+            retry_policy:
+              # In the first three cases the replica has not seen the request. The
+              # filter asks for any other retry with this header.
+              retry_on: connect-failure,refused-stream,reset-before-request,retriable-headers
+              retriable_headers: [{ name: x-warmroute-retry, present_match: true }]
+              num_retries: 10
+              retry_back_off: { base_interval: 0.002s, max_interval: 0.05s }
     # Follow the filter's pick. Istio's own override reads only metadata, which wasm cannot write.
     - applyTo: CLUSTER
       match:

@@ -24,7 +24,7 @@ static_resources:
                   initial_stream_window_size: 41943040
                   initial_connection_window_size: 41943040
 
-                # 1. Clients must not steer requests themselves.
+                # 1. Clients must not steer requests themselves, or claim a key.
                 early_header_mutation_extensions:
                   - name: strip_routing_headers
                     typed_config:
@@ -36,6 +36,13 @@ static_resources:
                         - remove: x-data-parallel-rank
                         - remove: x-encoder-hosts-ports
                         - remove: x-data-parallel-host-port
+                        - remove: x-kv-cache-source-host-port
+                        - remove: x-override-bootstrap-host
+                        - remove: x-override-bootstrap-port
+                        - remove: x-override-bootstrap-room
+                        - remove: x-override-routed-dp-rank
+                        - remove: x-override-disagg-prefill-dp-rank
+                        - remove: x-warmroute-key-digest
 
                 http_filters:
                   # 2. The filter, last before the router.
@@ -52,10 +59,32 @@ static_resources:
                         reload_config: { backoff: { base_interval: 0.01s } }
                         configuration:
                           "@type": type.googleapis.com/google.protobuf.StringValue
-                          value: '{"agents": ["warmroute_agent"], "filter_state": true}'
+                          value: |
+                            {"agents": ["warmroute_agent"], "pauses": true, "retries": true,
+                             "filter_state": true}
                   - name: envoy.filters.http.router
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
+                      # 5. The same module again, to retry a failure before the first token.
+                      upstream_http_filters:
+                        - name: warmroute_retries
+                          typed_config:
+                            "@type": type.googleapis.com/envoy.extensions.filters.http.wasm.v3.Wasm
+                            config:
+                              name: warmroute_retries
+                              vm_config:
+                                vm_id: warmroute
+                                runtime: envoy.wasm.runtime.v8
+                                code: { local: { filename: warmroute.wasm } }
+                              allow_on_headers_stop_iteration: true
+                              failure_policy: FAIL_RELOAD
+                              reload_config: { backoff: { base_interval: 0.01s } }
+                              configuration:
+                                "@type": type.googleapis.com/google.protobuf.StringValue
+                                value: '{"role": "upstream"}'
+                        - name: envoy.filters.http.upstream_codec
+                          typed_config:
+                            "@type": type.googleapis.com/envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec
 
                 route_config:
                   virtual_hosts:
@@ -67,8 +96,17 @@ static_resources:
                             cluster: qwen3-8b
                             timeout: 0s
                             retry_policy:
-                              retry_on: connect-failure,refused-stream,reset-before-request
-                              num_retries: 3
+                              # In the first three cases the replica has not seen the request. The
+                              # filter asks for any other retry with this header.
+                              retry_on: connect-failure,refused-stream,reset-before-request,retriable-headers
+                              retriable_headers: [{ name: x-warmroute-retry, present_match: true }]
+                              num_retries: 10
+                              retry_back_off: { base_interval: 0.002s, max_interval: 0.05s }
+                              retry_host_predicate:
+                                - name: envoy.retry_host_predicates.previous_hosts
+                                  typed_config:
+                                    "@type": type.googleapis.com/envoy.extensions.retry.host.previous_hosts.v3.PreviousHostsPredicate
+                              host_selection_retry_max_attempts: 20
 
                 # Optional: each decision in the access log.
                 access_log:

@@ -135,11 +135,13 @@ async fn a_pick_and_its_fallbacks_stay_inside_the_subset() {
 async fn the_host_name_of_a_call_keeps_its_picks_within_one_backend_ref() {
     let replicas = [vllm(), vllm()];
     let [stable, canary] = replicas.each_ref().map(endpoint);
-    // The last has the same pod as the first, as two InferencePools may.
-    let refs = [("stable", &stable), ("canary", &canary), ("Stable.v2", &stable)];
-    let refs = refs.map(|(name, endpoint)| json!({"name": name, "endpoint": endpoint}));
-    let agent =
-        picker(&config(&[json!({"name": MODEL, "backend_refs": refs})], json!({})), 2).await;
+    let refs =
+        json!([{"name": "stable", "endpoint": stable}, {"name": "canary", "endpoint": canary}]);
+    // This one shares its pod with the first, as two InferencePools may.
+    let shared = json!([{"name": "Stable.v2", "endpoint": stable}]);
+    let models = [(MODEL, refs), ("second", shared)]
+        .map(|(name, refs)| json!({"name": name, "backend_refs": refs}));
+    let agent = picker(&config(&models, json!({})), 2).await;
     let picked = async |host: &str, hint: Option<&String>| {
         let mut call = Call::open_as(&agent, host).await.unwrap();
         call.subset = hint.map(|only| vec![only.clone()]);

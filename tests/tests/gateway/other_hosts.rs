@@ -1,4 +1,9 @@
-//! The filter in other chains: header-only, after a semantic router, and in a hand-written config.
+//! The filter in other chains: header-only, after a semantic router, in a hand-written config, and
+//! as other gateways load it.
+
+mod envoy_gateway;
+mod istio;
+mod stage;
 
 use std::fs;
 use std::net::SocketAddr;
@@ -208,7 +213,7 @@ async fn the_generated_access_log_holds_each_decision() {
 }
 
 #[tokio::test]
-async fn the_hand_written_example_routes_logs_and_tags_its_spans() {
+async fn the_hand_written_example_routes_retries_logs_and_tags_its_spans() {
     let fleet = [serving("qwen3-8b"), serving("qwen3-8b")];
     let mut ports = Vec::from_iter((8001..).zip(fleet.iter().map(Replica::addr)));
     let agent = Agent::start(example("own-envoy/warmroute.yaml", &ports), &[]).await;
@@ -225,7 +230,8 @@ async fn the_hand_written_example_routes_logs_and_tags_its_spans() {
     ]);
 
     let has_value_tags = !is_oldest_envoy();
-    let config = example("own-envoy/envoy.yaml", &ports);
+    // Given as bare text, this name would parse as a protobuf message and abort Envoy.
+    let config = example("own-envoy/envoy.yaml", &ports).replace("warmroute_agent", "agent-one");
     let lines =
         config.lines().filter(|line| has_value_tags || !line.contains(", value: \"%FILTER"));
     let folder = Folder::default();
@@ -252,4 +258,8 @@ async fn the_hand_written_example_routes_logs_and_tags_its_spans() {
     tags.extend(has_value_tags.then_some(r#""warmroute.reason":"prefix_affinity""#));
     until("its span has tags", async || tags.iter().all(|tag| spans.lock().unwrap().contains(tag)))
         .await;
+
+    let send = async |request: &Request| request.open(&client, &url).await.unwrap().finish().await;
+    stage::assert_strips_routing_headers(&fleet, request.clone(), send).await;
+    stage::assert_hides_a_failure_before_the_first_token(&fleet, request, send).await;
 }
