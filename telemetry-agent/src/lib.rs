@@ -16,6 +16,11 @@ mod service {
     include!("generated/agent.rs");
 }
 
+#[allow(unreachable_pub, dead_code, reason = "generated")]
+mod ext_proc {
+    include!("generated/ext_proc.rs");
+}
+
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 

@@ -12,10 +12,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::OriginalUri;
-use envoy_types::pb::envoy::service::ext_proc::v3::external_processor_server::{
-    ExternalProcessor, ExternalProcessorServer,
-};
-use envoy_types::pb::envoy::service::ext_proc::v3::{ProcessingRequest, ProcessingResponse};
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use tokio::runtime::Handle;
@@ -33,6 +29,8 @@ use self::call::Call;
 use self::mailboxes::Mailboxes;
 use self::scope::Scope;
 use crate::discovery::groups::Groups;
+use crate::ext_proc::external_processor_server::{ExternalProcessor, ExternalProcessorServer};
+use crate::ext_proc::{ProcessingRequest, ProcessingResponse};
 use crate::state::State;
 
 /// A buffering gateway sends a whole body in one message.

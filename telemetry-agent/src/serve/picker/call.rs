@@ -2,12 +2,6 @@
 
 use std::collections::VecDeque;
 
-use envoy_types::pb::envoy::extensions::filters::http::ext_proc::v3::processing_mode::BodySendMode;
-use envoy_types::pb::envoy::service::ext_proc::v3::processing_request::Request;
-use envoy_types::pb::envoy::service::ext_proc::v3::processing_response::Response;
-use envoy_types::pb::envoy::service::ext_proc::v3::{
-    HttpBody, HttpHeaders, ProcessingRequest, ProcessingResponse, TrailersResponse,
-};
 use tokio::sync::oneshot;
 use tonic::{Status, Streaming};
 use warmroute_core::exchange::{
@@ -21,6 +15,11 @@ use super::held::{HeldBody, MAX_BODY_BYTES, Progress};
 use super::replies::{self, Headers, reply};
 use super::request;
 use super::scope::Scope;
+use crate::ext_proc::processing_request::Request;
+use crate::ext_proc::processing_response::Response;
+use crate::ext_proc::{
+    BodySendMode, HttpBody, HttpHeaders, ProcessingRequest, ProcessingResponse, TrailersResponse,
+};
 
 pub(super) struct Call {
     picker: Picker,

@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 
-use envoy_types::pb::envoy::service::ext_proc::v3::ProcessingResponse;
-use envoy_types::pb::envoy::service::ext_proc::v3::processing_response::Response;
-
 use super::replies::{self, CHUNK_BYTES};
+use crate::ext_proc::ProcessingResponse;
+use crate::ext_proc::processing_response::Response;
 
 /// The most that is held of one body, as in the filter.
 pub(super) const MAX_BODY_BYTES: usize = 32 << 20;

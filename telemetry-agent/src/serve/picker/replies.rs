@@ -1,18 +1,17 @@
 //! Builds ext_proc answers.
 
-use envoy_types::pb::envoy::config::core::v3::header_value_option::HeaderAppendAction;
-use envoy_types::pb::envoy::config::core::v3::{HeaderValue, HeaderValueOption};
-use envoy_types::pb::envoy::service::ext_proc::v3::body_mutation::Mutation;
-use envoy_types::pb::envoy::service::ext_proc::v3::processing_response::Response;
-use envoy_types::pb::envoy::service::ext_proc::v3::{
-    BodyMutation, BodyResponse, CommonResponse, HeaderMutation, HeadersResponse, HttpBody,
-    ImmediateResponse, ProcessingResponse, StreamedBodyResponse, TrailersResponse,
-};
-use envoy_types::pb::envoy::r#type::v3::HttpStatus;
-use envoy_types::pb::google::protobuf::value::Kind;
-use envoy_types::pb::google::protobuf::{Struct, Value};
+use prost_types::value::Kind;
+use prost_types::{Struct, Value};
 use warmroute_core::exchange::Answer;
 use warmroute_core::headers;
+
+use crate::ext_proc::body_mutation::Mutation;
+use crate::ext_proc::processing_response::Response;
+use crate::ext_proc::{
+    BodyMutation, BodyResponse, CommonResponse, HeaderAppendAction, HeaderMutation, HeaderValue,
+    HeaderValueOption, HeadersResponse, HttpBody, HttpStatus, ImmediateResponse,
+    ProcessingResponse, StreamedBodyResponse, TrailersResponse,
+};
 
 /// The protocol's limit on one chunk sent back.
 pub(super) const CHUNK_BYTES: usize = 62_000;
@@ -78,7 +77,7 @@ pub(super) fn echoes(
 }
 
 fn echo(body: Vec<u8>, end_of_stream: bool) -> BodyResponse {
-    let chunk = StreamedBodyResponse { body, end_of_stream, ..StreamedBodyResponse::default() };
+    let chunk = StreamedBodyResponse { body, end_of_stream };
     let body_mutation = Some(BodyMutation { mutation: Some(Mutation::StreamedResponse(chunk)) });
     BodyResponse { response: Some(CommonResponse { body_mutation, ..CommonResponse::default() }) }
 }
@@ -91,7 +90,6 @@ pub(super) fn answer(answer: Answer) -> ProcessingResponse {
         status: Some(HttpStatus { code: status.into() }),
         headers: Some(mutation(set)),
         body: body.into(),
-        ..ImmediateResponse::default()
     }))
 }
 
@@ -103,7 +101,6 @@ fn mutation(set: Headers) -> HeaderMutation {
             value: String::new(),
         }),
         append_action: HeaderAppendAction::OverwriteIfExistsOrAdd.into(),
-        ..HeaderValueOption::default()
     };
     HeaderMutation {
         set_headers: set.into_iter().map(overwrite).collect(),

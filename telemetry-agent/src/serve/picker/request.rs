@@ -3,15 +3,15 @@
 use std::collections::HashSet;
 use std::net::{IpAddr, SocketAddr};
 
-use envoy_types::pb::envoy::service::ext_proc::v3::{HttpHeaders, ProcessingRequest};
-use envoy_types::pb::google::protobuf::Value;
-use envoy_types::pb::google::protobuf::value::Kind;
+use prost_types::Value;
+use prost_types::value::Kind;
 use warmroute_core::head::Head;
 use warmroute_core::headers;
 use warmroute_core::settings::Settings;
 
 use super::replies::BALANCER;
 use crate::discovery::dns::canonical;
+use crate::ext_proc::{HttpHeaders, ProcessingRequest};
 
 const SUBSET_NAMESPACE: &str = "envoy.lb.subset_hint";
 const SUBSET: &str = "x-gateway-destination-endpoint-subset";
