@@ -232,6 +232,8 @@ pub struct ReplicaEstimate {
     pub ms_per_token: ::core::option::Option<f64>,
     #[prost(uint64, optional, tag = "6")]
     pub still_ms: ::core::option::Option<u64>,
+    #[prost(uint32, optional, tag = "7")]
+    pub tokens_per_waiting: ::core::option::Option<u32>,
 }
 #[derive(Clone, Copy, PartialEq, ::prost::Message)]
 pub struct PoolEstimate {
