@@ -65,12 +65,7 @@ async fn a_chat_leaves_its_replica_when_that_resets_connections() {
     // agentgateway's retry is a new call, which nothing links to the first.
     assert_eq!(attempt(&agent, &prompt(0), &broken).await, (broken.clone(), "abandoned".into()));
     assert_eq!(attempt(&agent, &prompt(0), &broken).await, (broken.clone(), "failed".into()));
-    // Its prompt is now forgotten there. It is placed as a new one, and each failure counts as load.
-    let mut failures = 0;
-    while attempt(&agent, &prompt(0), &broken).await.1 != "served" {
-        failures += 1;
-        assert!(failures <= 2, "the chat stays on the replica that resets");
-    }
+    assert_eq!(attempt(&agent, &prompt(0), &broken).await.1, "served");
 }
 
 #[tokio::test]

@@ -183,6 +183,9 @@ impl Eligible {
                 None if !terms.can_move && state.standing.is_still() && is_stalled() => {
                     attempt(Outcome::Stalled, None)
                 }
+                None if state.standing.alone_failed_on(prompt.subjects.prompt) => {
+                    attempt(Outcome::Failed, None)
+                }
                 None if state.bypassed_at.is_some_and(|at| elapsed(at, now) < BYPASSED_MS) => {
                     attempt(Outcome::Bypassed, None)
                 }

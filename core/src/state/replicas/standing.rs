@@ -133,6 +133,11 @@ impl Standing {
         if self.is(Outcome::Busy) && self.is_resting(now) { self.fault(now) } else { None }
     }
 
+    /// Whether it has failed on this prompt since it last served, and no other replica has.
+    pub(crate) fn alone_failed_on(&self, prompt: u32) -> bool {
+        prompt != 0 && self.strikes.iter().any(|strike| strike.subject == prompt && !strike.excused)
+    }
+
     pub(crate) fn refuses(&self, subject: u32) -> bool {
         self.refusals.iter().any(|refusal| refusal.subject == subject)
     }
