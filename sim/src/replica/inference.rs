@@ -160,8 +160,10 @@ fn accept(
     if spec.adapters_on_demand.iter().any(|adapter| adapter == model) {
         lock(&process.memory).loaded_on_demand.insert(model.to_owned());
     }
+    // The served name is matched first, since it may have colons of its own.
+    let qualified = model.strip_prefix(&spec.model).unwrap_or(model).split_once(':');
     let wanted = match dialect.qualifies_adapters {
-        true => model.split_once(':').map(|(_, name)| name).or(request["lora_path"].as_str()),
+        true => qualified.map(|(_, name)| name).or(request["lora_path"].as_str()),
         false => Some(model),
     };
     let adapter = process.adapters().into_iter().find(|adapter| Some(&**adapter) == wanted);
