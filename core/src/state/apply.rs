@@ -149,7 +149,7 @@ impl Router {
         load.resident_tokens = load.resident_tokens.saturating_sub(charge.prompt_tokens.into());
         load.pending_tokens = load.pending_tokens.saturating_sub(charge.pending_tokens.into());
         if !line.streamed {
-            state.backlog.remove_silent();
+            state.backlog.remove_silent(now);
         } else if !line.has_first_token {
             state.backlog.remove_stream(charge.pending_tokens, now);
         }

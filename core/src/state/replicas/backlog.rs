@@ -73,11 +73,11 @@ impl Backlog {
         self.seen = Draining { tokens: left.min(self.stream_tokens as f64), at: now };
     }
 
-    pub(crate) fn remove_silent(&mut self) {
+    /// A replica that is faster than we think ends requests before the clock has drained them.
+    pub(crate) fn remove_silent(&mut self, now: Millis) {
         self.silent = self.silent.saturating_sub(1);
-        if self.silent == 0 {
-            self.unseen = Draining::default();
-        }
+        let most = f64::from(self.silent) * self.silent_mean_tokens;
+        self.unseen = Draining { tokens: self.unseen.left(self.speed(), now).min(most), at: now };
     }
 
     /// The engine said, at `at`, how many of our requests were waiting and running. `None` stands
@@ -123,4 +123,21 @@ impl Backlog {
 pub(crate) struct Counts {
     pub(crate) waiting: u32,
     pub(crate) running: u32,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unstreamed_requests_that_have_ended_leave_no_backlog_behind_one_that_runs() {
+        let mut backlog = Backlog::default();
+        backlog.add(1_000, false, 0);
+        for _ in 0..50 {
+            backlog.add(1_000, false, 0);
+            backlog.remove_silent(0);
+        }
+        assert_eq!(backlog.tokens_left(0), 1_000.0);
+        assert!(backlog.has_room(1, 1.0, 0));
+    }
 }
