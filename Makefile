@@ -11,7 +11,6 @@ TOOLS := $(CURDIR)/.tools
 TARGET := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)
 DEBUG_BIN := $(TARGET)/debug/warmroute
 RELEASE_BIN := $(TARGET)/release/warmroute
-END_TO_END := $(filter-out abi chaos check simulate,$(basename $(notdir $(wildcard tests/tests/*))))
 
 include $(sort $(wildcard mk/*.mk))
 
@@ -34,8 +33,9 @@ demo: wasm-target envoy ## Compare warmroute with Envoy's own balancer on simula
 test: debug envoy ## Run every test that needs nothing more than Envoy
 	cargo test --locked --workspace --no-fail-fast
 
-test-oldest-envoy: debug $(TOOLS)/envoy/oldest ## Run the end-to-end tests on the oldest supported Envoy
-	ENVOY_BIN=$(TOOLS)/envoy/oldest cargo test --locked --workspace --no-fail-fast $(END_TO_END:%=--test %)
+# The other suites test the agent, which is the same whatever the Envoy.
+test-oldest-envoy: debug $(TOOLS)/envoy/oldest ## Run the tests of routing and of Envoy's config on the oldest supported Envoy
+	ENVOY_BIN=$(TOOLS)/envoy/oldest cargo test --locked --workspace --no-fail-fast --test agent --test gateway --test routing
 
 # What the suites with real software need, for CI to fetch ahead of them.
 downloads: llama $(CUT_MODEL)/model.safetensors $(TOOLS)/conda/kube/installed \

@@ -30,8 +30,9 @@ END
 cargo check --quiet --tests --manifest-path "$old/user/Cargo.toml" --target-dir "$target"
 
 echo "The filter of $release works with today's agent, and today's filter takes over from it"
-# A folder of its own, since both modules have one name.
-cargo build --quiet --locked --manifest-path "$old/tree/Cargo.toml" --target-dir "$old/target" \
+# A folder of its own, since both modules have one name. Its speed does not matter here.
+CARGO_PROFILE_FILTER_LTO=off CARGO_PROFILE_FILTER_OPT_LEVEL=1 \
+    cargo build --quiet --locked --manifest-path "$old/tree/Cargo.toml" --target-dir "$old/target" \
     --package warmroute-filter --profile filter --target wasm32-wasip1
 RELEASED_FILTER=$old/target/wasm32-wasip1/filter/warmroute_filter.wasm \
     cargo test --locked --workspace --test gateway -- --ignored released::
