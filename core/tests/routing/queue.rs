@@ -1,10 +1,12 @@
 //! Which request waits, and which goes next.
 
+use serde_json::json;
 use warmroute_core::admission::{Tenant, WaitReason, key_digest};
 use warmroute_core::exchange::{End, Exchange};
 use warmroute_core::observation::Signals;
 use warmroute_core::outcome::Outcome;
-use warmroute_core::request::{RequestFacts, Usage};
+use warmroute_core::request::{Api, RequestFacts, Usage};
+use warmroute_core::scan::Scanner;
 #[cfg(target_arch = "wasm32")]
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
@@ -284,6 +286,31 @@ fn cold_work_waits_for_cache_room_while_warm_work_passes() {
     // The others do not return.
     bench.wait(3_000);
     assert!(bench.next(&mut waiting).is_some());
+}
+
+#[test]
+fn conversations_that_are_sent_as_one_string_are_kept_in_the_cache_too() {
+    const PLAIN: [(&str, &str); 1] = [(":path", "/v1/completions")];
+    let completion = |prompt: &str| {
+        let mut scanner = Scanner::new(Some(Api::Completions));
+        scanner
+            .feed(json!({"model": "m", "stream": true, "prompt": prompt}).to_string().as_bytes());
+        scanner.finish()
+    };
+    let mut bench = Bench::new(1);
+    let mut prompts = Vec::from_iter((0..4).map(|seed| text(seed, 8_000)));
+    for turn in 0..20 {
+        bench.wait(1_000);
+        bench.observe([Signals { kv_capacity_tokens: (turn == 19).then_some(32_000), ..idle(0) }]);
+        for prompt in &mut prompts {
+            prompt.push_str(&text(100 + turn, 1_100));
+            let exchange = bench.send_with(&completion(prompt), &PLAIN);
+            bench.serve_and_learn(exchange, Usage::default());
+        }
+    }
+    let mut waiting = vec![bench.arrive(&completion(&text(9, 8_000)), &PLAIN)];
+    assert!(bench.next(&mut waiting).is_none());
+    assert_eq!(reason(&bench), Some(WaitReason::CacheRoom));
 }
 
 fn next_turn(turns: &mut Vec<String>, words: &str) -> RequestFacts {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::scoring::Scorer;
 use super::{Placement, Query, Subjects, Terms};
-use crate::request::{Mark, RequestFacts, id_hash};
+use crate::request::{Api, Mark, RequestFacts, id_hash};
 use crate::router::Router;
 use crate::routing::overlap;
 use crate::routing::route::Route;
@@ -20,6 +20,8 @@ use crate::{Millis, mix};
 const UNKNOWN_PROMPT_BYTES: u32 = 2_048;
 /// How many messages back from its end a prompt is searched for the turn that it continues.
 const TURN_MESSAGES: usize = 16;
+/// The same in blocks of text, for a prompt that is one string.
+const TURN_BLOCKS: usize = 64;
 
 pub(super) struct Prompt<'a> {
     pub(super) pool: &'a Arc<PoolView>,
@@ -41,8 +43,18 @@ pub(super) struct Prompt<'a> {
     pub(super) session: Option<u64>,
     /// The replica that holds the stored response which it names.
     pub(super) response_home: Option<Slot>,
+    /// The key by which its next turn will find it.
+    turn_key: u64,
     /// The turn that it continues, if that is in flight or has ended lately.
     pub(super) earlier: Option<Earlier>,
+}
+
+/// Where this turn of a conversation ends, and then where earlier ones may have. One string does not
+/// show its turns, but the next will repeat each whole block of it.
+fn turn_ends(marks: &[Mark], api: Option<Api>) -> impl Iterator<Item = &Mark> {
+    let has_messages = matches!(api, Some(Api::Chat | Api::Responses | Api::Messages));
+    let ends = marks.iter().rev().filter(move |mark| mark.boundary == has_messages);
+    ends.take(1 + if has_messages { TURN_MESSAGES } else { TURN_BLOCKS })
 }
 
 impl<'a> Prompt<'a> {
@@ -93,9 +105,9 @@ impl<'a> Prompt<'a> {
             name: api.map_or(0, |api| short(mix(mix(scope, name.map_or(0, hash)), api as u64))),
             key: short(mix(pool.seed, terms.key.into())),
         };
-        let turns = facts.marks.iter().rev().skip(1).filter(|mark| mark.boundary);
-        let earlier = (turns.take(TURN_MESSAGES))
-            .find_map(|mark| router.residents.earlier(overlap::key(scope, mark).0, now));
+        let mut ends = turn_ends(&facts.marks, query.api).map(|mark| overlap::key(scope, mark).0);
+        let turn_key = ends.next().unwrap_or(0);
+        let earlier = ends.find_map(|key| router.residents.earlier(key, now));
         Some(Self {
             pool,
             naming,
@@ -110,6 +122,7 @@ impl<'a> Prompt<'a> {
             is_all_text: !facts.marks.is_empty() && facts.media == 0 && response.is_none(),
             session: query.session.map(|session| Key::session(pool.seed, session).0),
             response_home,
+            turn_key,
             earlier,
         })
     }
@@ -137,7 +150,7 @@ impl<'a> Prompt<'a> {
             session: self.session,
             streaming: facts.stream,
             footprint: Footprint {
-                key: facts.marks.last().map_or(0, key),
+                key: self.turn_key,
                 continues: self.earlier.map_or(0, |earlier| earlier.key),
                 shared_key: opening.as_ref().map_or(0, key),
                 shared_tokens: opening.map_or(0, |mark| self.tokens_in(mark.offset)),
