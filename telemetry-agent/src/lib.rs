@@ -16,7 +16,7 @@ mod service {
     include!("generated/agent.rs");
 }
 
-#[allow(unreachable_pub, dead_code, reason = "generated")]
+#[allow(unreachable_pub, dead_code, clippy::enum_variant_names, reason = "generated")]
 mod ext_proc {
     include!("generated/ext_proc.rs");
 }
