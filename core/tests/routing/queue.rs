@@ -301,7 +301,7 @@ fn conversations_that_are_sent_as_one_string_are_kept_in_the_cache_too() {
     let mut prompts = Vec::from_iter((0..4).map(|seed| text(seed, 8_000)));
     for turn in 0..20 {
         bench.wait(1_000);
-        bench.observe([Signals { kv_capacity_tokens: (turn == 19).then_some(32_000), ..idle(0) }]);
+        bench.observe([Signals { kv_capacity_tokens: (turn == 19).then_some(24_000), ..idle(0) }]);
         for prompt in &mut prompts {
             prompt.push_str(&text(100 + turn, 1_100));
             let exchange = bench.send_with(&completion(prompt), &PLAIN);
