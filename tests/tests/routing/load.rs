@@ -115,6 +115,11 @@ async fn a_new_replica_gets_work_but_not_a_whole_burst() {
 
     gateway.edit_config(placing_at_once(config(&fleet)));
     gateway.admin().until_field(fleet[3].addr(), "/freshness", "fresh").await;
+    // The filter may hear of it before Envoy does, and Envoy would then not follow the picks.
+    until("Envoy has the new replica", async || {
+        gateway.stats("membership_total").await.iter().any(|(_, replicas)| *replicas == 4)
+    })
+    .await;
     gateway.sync().await;
     let next = open_in_turn(&gateway, (0..8).map(|_| ask().held(Hold::Decode))).await;
     assert!(shares([&fleet[3]], &heads(&next))[0] > 0);
