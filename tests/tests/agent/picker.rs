@@ -191,6 +191,8 @@ async fn a_reply_that_goes_round_the_picker_keeps_affinity_and_outlives_the_agen
     let stream = stack.open(request.held(Hold::Decode)).await;
     let reply = &stream.reply;
     assert_eq!((reply.served_by(), reply.reason()), (first.served_by(), "prefix_affinity"));
+    let record = stack.agent.admin.decision(reply.header("x-request-id")).await;
+    assert_eq!(record["outcome"], "served");
     stack.agent.process.kill();
     stack.fleet.iter().for_each(Replica::release);
     assert!(stream.finish().await.body.contains("[DONE]"));

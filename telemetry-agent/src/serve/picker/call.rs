@@ -43,6 +43,10 @@ pub(super) struct Call {
     replies: VecDeque<ProcessingResponse>,
     /// The budget taken by a body that is now in `replies`.
     leaving: Option<HeldBytes>,
+    /// Whether the gateway still sends us the request's body, and expects it back.
+    is_uploading: bool,
+    /// Whether the reply has begun, and goes round the picker.
+    is_bypassed: bool,
 }
 
 impl Call {
@@ -63,6 +67,8 @@ impl Call {
             forbidden: Vec::new(),
             replies: VecDeque::new(),
             leaving: None,
+            is_uploading: false,
+            is_bypassed: false,
         }
     }
 
@@ -76,6 +82,10 @@ impl Call {
                 return Some(Ok(reply));
             }
             self.leaving = None;
+            // Envoy 1.36 keeps the stream for as long as the reply, and cuts that if the agent dies.
+            if self.is_bypassed && !self.is_uploading {
+                return None;
+            }
             let is_reading = self.exchange.as_ref().and_then(Exchange::bytes_read).is_some();
             let message = match &mut self.mailbox {
                 Some(mailbox) if !is_reading => tokio::select! {
@@ -101,6 +111,14 @@ impl Call {
             self.response_mode = modes.response_body_mode();
         }
         let Some(request) = message.request.take() else { return Ok(()) };
+        self.is_uploading = match &request {
+            Request::RequestHeaders(head) => {
+                !head.end_of_stream && self.request_mode != BodySendMode::None
+            }
+            Request::RequestBody(body) => !body.end_of_stream,
+            Request::RequestTrailers(_) => false,
+            _ => self.is_uploading,
+        };
         match (request, self.has_headers) {
             // The client has had an answer from us, and the gateway expects nothing more.
             (_, true) if self.exchange.is_none() => {}
@@ -238,7 +256,8 @@ impl Call {
         self.replies.push_back(replies::response_headers(set));
         // A reply that goes round the picker is judged by its status. Left open, it would look
         // abandoned, and its prompt would be forgotten.
-        if head.end_of_stream || self.response_mode == BodySendMode::None {
+        self.is_bypassed = self.response_mode == BodySendMode::None;
+        if head.end_of_stream || self.is_bypassed {
             self.end(End::Complete);
         }
     }
