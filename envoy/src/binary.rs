@@ -54,10 +54,8 @@ impl Binary {
 }
 
 fn installed() -> Option<PathBuf> {
-    let on_path = env::var_os("PATH").unwrap_or_default();
-    let on_path = env::split_paths(&on_path).map(|folder| folder.join("envoy"));
-    let beside = env::current_exe().map(|program| program.with_file_name("envoy"));
-    on_path.chain(beside).find(|path| path.is_file())
+    let beside = || which::which(env::current_exe().ok()?.with_file_name("envoy")).ok();
+    which::which("envoy").ok().or_else(beside)
 }
 
 async fn run(path: &Path, arguments: &[&str]) -> std::io::Result<Output> {

@@ -58,6 +58,7 @@ async fn a_busy_port_says_what_to_do_even_when_its_holder_would_share_it() {
 async fn a_missing_or_old_envoy_says_what_to_do() {
     let [a] = replicas();
     let folder = Folder::default();
+    folder.write("envoy", "a file of that name, which is no program");
     let error = failure(up(&a, "127.0.0.1:0").env_remove("ENVOY_BIN").env("PATH", folder.path("")));
     assert!(error.contains("cannot find Envoy") && error.contains("make envoy"), "{error}");
 
