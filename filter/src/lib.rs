@@ -25,7 +25,6 @@ mod abi;
 mod access_log;
 mod config;
 mod host;
-mod intake;
 mod link;
 mod pause_check;
 mod request;

@@ -1,55 +1,37 @@
 //! One plugin's router, kept in step with the other VMs'.
 
+mod agent;
+mod intake;
+mod start;
+
 use std::rc::Rc;
 
-use prost::Message;
 use warmroute_core::exchange::{Dispatch, End, Exchange};
 use warmroute_core::fleet::ReplicaId;
-use warmroute_core::observation::Signals;
-use warmroute_core::request::id_hash;
 use warmroute_core::router::Router;
 use warmroute_core::update::Update;
 use warmroute_core::{Millis, elapsed};
-use warmroute_wire::{append_change, decode_update, encode_record, encode_update, v1};
+use warmroute_wire::{append_change, decode_update, encode_record, encode_update};
 
+use self::agent::PublishedFleet;
+use self::intake::Intake;
+use self::start::Stage;
 use crate::access_log;
 use crate::config::Config;
-use crate::host::{Cas, Host};
-use crate::intake::{Intake, STEP_BYTES};
+use crate::host::Host;
 use crate::pause_check::PauseCheck;
 use crate::shared::outbox::Records;
 use crate::shared::ring::{Cursor, Entry, EntryKind};
-use crate::shared::snapshot::{self, Snapshot};
 use crate::shared::wake::Wake;
 use crate::shared::{self, checkpoint, take_u64};
 use crate::stats::Stats;
 
 const ROUTER_TICK: Millis = 100;
 const CATCH_UP_PASSES: usize = 3;
-/// How often the lease holder checks that the shared copy of the fleet is its own.
-const FLEET_CHECK: Millis = 2_000;
 /// Each failed attempt means that another VM succeeded, so this many is rare even with 64 workers.
 const APPEND_ATTEMPTS: usize = 32;
 /// Changes beyond this are not relayed. The next heartbeat repairs the ledger.
 const MAX_RELAY_BYTES: usize = 1 << 20;
-
-/// A new VM that is still behind in the ring after this long reads the rest at once.
-const LONGEST_REPLAY: Millis = 1_000;
-
-/// How much of what the other VMs know this one has. Only a VM that has it all picks, since a short
-/// wait costs a request less than a cold replica does.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
-    /// Unused so far. Envoy configures a trial VM and throws it away.
-    New,
-    Replaying {
-        since: Millis,
-    },
-    Restoring,
-    Picking,
-    /// Replaced, and without its index.
-    Finishing,
-}
 
 /// What a read of the ring has found.
 #[derive(Default)]
@@ -57,11 +39,6 @@ struct Found {
     new_fleet: bool,
     new_observations: bool,
     more_entries: bool,
-}
-
-struct PublishedFleet {
-    encoded: Vec<u8>,
-    checked_at: Millis,
 }
 
 pub(crate) struct Worker {
@@ -125,60 +102,6 @@ impl Worker {
         }
     }
 
-    /// Begins to take over what the other VMs know, unless it has that already.
-    pub(crate) fn start(&mut self, now: Millis) {
-        match self.stage {
-            Stage::New => {
-                // The replay needs the epochs, and a request that arrives meanwhile needs the pools.
-                self.load_observations();
-                self.load_fleet();
-                self.stage = Stage::Replaying { since: now };
-            }
-            Stage::Finishing => {
-                self.router.keep_index(true);
-                self.intake.want_checkpoints();
-                self.stage = Stage::Restoring;
-            }
-            _ => return,
-        }
-        self.take_a_step(now);
-    }
-
-    pub(crate) fn is_picking(&self) -> bool {
-        self.stage == Stage::Picking
-    }
-
-    pub(crate) fn is_starting(&self) -> bool {
-        matches!(self.stage, Stage::Replaying { .. } | Stage::Restoring)
-    }
-
-    /// Frees the index, and keeps none until the next [`Worker::start`].
-    pub(crate) fn give_back_index(&mut self) {
-        self.router.keep_index(false);
-        (self.stage, self.intake) = (Stage::Finishing, Intake::default());
-    }
-
-    fn take_a_step(&mut self, now: Millis) {
-        self.intake.next_step();
-        if let Stage::Replaying { since } = self.stage {
-            let is_late = elapsed(since, now) > LONGEST_REPLAY;
-            if self.read_ring(if is_late { usize::MAX } else { STEP_BYTES }).more_entries {
-                return;
-            }
-            self.load_fleet();
-            // Again, now that there is a ledger to compare them with.
-            self.load_observations();
-            self.cursor.overtaken = false;
-            self.tick_router(now);
-            self.intake.want_checkpoints();
-            self.stage = Stage::Restoring;
-        }
-        if self.intake.restore(&*self.host, &mut self.router, now) && self.is_starting() {
-            self.stage = Stage::Picking;
-        }
-        self.import_from_agent(now);
-    }
-
     /// Applies what the other VMs have done since we last looked.
     pub(crate) fn catch_up(&mut self) {
         // Decoding a snapshot takes long enough for other workers to pick, so look again after it.
@@ -233,39 +156,6 @@ impl Worker {
             }
         });
         Found { more_entries, ..found }
-    }
-
-    /// The agent's last fleet, unless the agent has gone without seeing this configuration, whose
-    /// own fleet is then the more recent.
-    fn load_fleet(&mut self) {
-        let Some(shared) = self.host.shared(snapshot::FLEET) else { return };
-        self.fleet_version = id_hash(&shared.value);
-        let Some(fleet) = Snapshot::<v1::Fleet>::decode(&shared.value) else { return };
-        let now = self.host.now();
-        let inherited = fleet.config != self.config.tag && !self.config.fleet.pools.is_empty();
-        let outdated = inherited && self.agent_is_gone(now);
-        self.fleet_is_inherited = inherited && !outdated;
-        let fleet = if outdated { self.config.fleet.clone() } else { fleet.message.into() };
-        self.router.set_fleet(fleet, now);
-    }
-
-    fn agent_is_gone(&self, now: Millis) -> bool {
-        self.heard_at.is_none_or(|at| elapsed(at, now) > self.router.fleet().settings.ttl_ms)
-    }
-
-    fn load_observations(&mut self) {
-        let shared = self.host.shared(snapshot::OBSERVATIONS);
-        if let Some(last) = shared.and_then(|shared| Snapshot::decode(&shared.value)) {
-            self.observe(last);
-        }
-    }
-
-    fn observe(&mut self, observations: Snapshot<v1::Observations>) {
-        let Snapshot { received_at, mut message, .. } = observations;
-        let estimates = message.estimates.take().unwrap_or_default();
-        self.heard_at = Some(received_at);
-        self.router.observe(&Vec::<Signals>::from(message), received_at);
-        self.router.set_estimates(&estimates.into(), received_at);
     }
 
     /// The next request that can stop waiting, with its charge already known to the other VMs.
@@ -354,79 +244,6 @@ impl Worker {
         }
         if std::mem::take(&mut self.has_freed_room) {
             self.wake.wake_others(&*self.host);
-        }
-    }
-
-    /// Applies a message from the agent, and passes it to the other VMs.
-    pub(crate) fn adopt(&mut self, message: v1::AgentMessage, now: Millis) {
-        // The report is compared with the ledger, which must be current.
-        self.catch_up();
-        if let Some(fleet) = message.fleet {
-            let fleet = Snapshot { received_at: now, config: self.config.tag, message: fleet };
-            self.publish_fleet(fleet.encode(), now);
-            self.fleet_is_inherited = false;
-            self.router.set_fleet(fleet.message.into(), now);
-        }
-        for payload in &message.changes {
-            if let Some(update) = decode_update(payload) {
-                self.router.update(&update, now);
-                self.has_freed_room |= frees_room(&update);
-                Entry { kind: EntryKind::Remote, at: now, payload }.write(&mut self.entries);
-            }
-        }
-        if let Some(observations) = message.observations {
-            for &v1::Signals { replica, epoch, .. } in &observations.signals {
-                if epoch > self.router.epoch(ReplicaId(replica)) {
-                    let words = [replica, epoch].map(u64::to_le_bytes);
-                    let payload = words.as_flattened();
-                    Entry { kind: EntryKind::Epoch, at: now, payload }.write(&mut self.entries);
-                }
-            }
-            self.repair_fleet(now);
-            let observations =
-                Snapshot { received_at: now, config: self.config.tag, message: observations };
-            if self.host.set_shared(snapshot::OBSERVATIONS, &observations.encode(), Cas::ANY) {
-                let payload = &self.fleet_version.to_le_bytes();
-                Entry { kind: EntryKind::Observations, at: now, payload }.write(&mut self.entries);
-            }
-            self.observe(observations);
-            self.append_entries();
-            self.stats.observations.add(1);
-        }
-        self.append_entries();
-        self.intake.add_from_agent(message.index);
-        self.import_from_agent(now);
-    }
-
-    fn import_from_agent(&mut self, now: Millis) {
-        while let Some(shard) = self.intake.next_from_agent() {
-            let payload = &shard.encode_to_vec();
-            // After a swap the agent's index is our own, and need not fill the ring.
-            if self.router.import_shard(&shard.into(), now) {
-                Entry { kind: EntryKind::Index, at: now, payload }.write(&mut self.entries);
-                self.append_entries();
-            }
-        }
-    }
-
-    fn publish_fleet(&mut self, encoded: Vec<u8>, now: Millis) {
-        self.fleet_version = id_hash(&encoded);
-        if self.host.set_shared(snapshot::FLEET, &encoded, Cas::ANY) {
-            Entry { kind: EntryKind::Fleet, at: now, payload: &[] }.write(&mut self.entries);
-        }
-        self.published_fleet = Some(PublishedFleet { encoded, checked_at: now });
-    }
-
-    /// Writes the fleet again if that failed, or if something has written over it.
-    fn repair_fleet(&mut self, now: Millis) {
-        let Some(ours) = &mut self.published_fleet else { return };
-        if elapsed(ours.checked_at, now) < FLEET_CHECK {
-            return;
-        }
-        ours.checked_at = now;
-        if self.host.shared(snapshot::FLEET).is_some_and(|shared| shared.value != ours.encoded) {
-            let encoded = std::mem::take(&mut ours.encoded);
-            self.publish_fleet(encoded, now);
         }
     }
 

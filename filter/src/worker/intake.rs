@@ -12,13 +12,13 @@ use warmroute_wire::v1;
 use crate::host::Host;
 use crate::shared::checkpoint;
 
-/// About 10,000 keys, or two milliseconds of work.
-pub(crate) const STEP_BYTES: usize = 128 << 10;
+/// About 10,000 keys.
+pub(super) const STEP_BYTES: usize = 128 << 10;
 /// Twice all that an agent has. Beyond it, the budget is ignored.
 const MOST_WAITING_SHARDS: usize = 2 * SHARDS;
 
 #[derive(Default)]
-pub(crate) struct Intake {
+pub(super) struct Intake {
     checkpoints: Range<usize>,
     from_agent: VecDeque<v1::IndexShard>,
     /// The bytes taken in since the step began.
@@ -26,16 +26,16 @@ pub(crate) struct Intake {
 }
 
 impl Intake {
-    pub(crate) fn next_step(&mut self) {
+    pub(super) fn next_step(&mut self) {
         self.spent = 0;
     }
 
-    pub(crate) fn want_checkpoints(&mut self) {
+    pub(super) fn want_checkpoints(&mut self) {
         self.checkpoints = 0..SHARDS;
     }
 
     /// Imports what this step allows of the checkpoints, and says whether none is left.
-    pub(crate) fn restore(&mut self, host: &dyn Host, router: &mut Router, now: Millis) -> bool {
+    pub(super) fn restore(&mut self, host: &dyn Host, router: &mut Router, now: Millis) -> bool {
         while self.spent < STEP_BYTES
             && let Some(shard) = self.checkpoints.next()
         {
@@ -44,12 +44,12 @@ impl Intake {
         self.checkpoints.is_empty()
     }
 
-    pub(crate) fn add_from_agent(&mut self, shards: Vec<v1::IndexShard>) {
+    pub(super) fn add_from_agent(&mut self, shards: Vec<v1::IndexShard>) {
         self.from_agent.extend(shards);
     }
 
     /// The agent's next shard, if this step has room for it.
-    pub(crate) fn next_from_agent(&mut self) -> Option<v1::IndexShard> {
+    pub(super) fn next_from_agent(&mut self) -> Option<v1::IndexShard> {
         if self.spent >= STEP_BYTES && self.from_agent.len() <= MOST_WAITING_SHARDS {
             return None;
         }
