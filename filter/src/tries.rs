@@ -121,7 +121,10 @@ impl Tries {
         let (Verdict::Retry, Some(attempt)) = (verdict, attempt) else { return Step::default() };
         host.set_property(PLAN, &attempt.plan().encode());
         host.set_header(HeaderMap::Response, headers::RETRY, "1");
+        // Envoy may decline, and the client must not then get an empty 200.
+        host.set_header(HeaderMap::Response, ":status", &attempt.failure_status().to_string());
         if attempt.bytes_read() > 0 {
+            host.remove_header(HeaderMap::Response, "content-length");
             // Envoy 1.36 would send the held body to the client, ahead of the retry's headers.
             host.set_buffer(Buffer::ResponseBody, 0..attempt.bytes_read(), b"");
         }

@@ -125,6 +125,11 @@ impl Try {
         &self.plan
     }
 
+    /// The status that its failure stands for, after [`Verdict::Retry`]. A stall is a time-out.
+    pub fn failure_status(&self) -> u16 {
+        self.plan.failures.last().and_then(|failure| failure.status).unwrap_or(504)
+    }
+
     /// The response's headers arrived. `replica` is asked for the endpoint only after a failure.
     pub fn responded(&mut self, status: u16, end: bool, replica: impl Fn() -> String) -> Verdict {
         self.has_response = true;

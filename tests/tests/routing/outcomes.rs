@@ -187,6 +187,25 @@ async fn nothing_is_repeated_that_has_side_effects_or_with_retries_off() {
 }
 
 #[tokio::test]
+async fn a_failure_inside_a_200_that_envoy_cannot_retry_does_not_pass_for_success() {
+    let fleet: [Replica; 2] = replicas();
+    let gateway = Gateway::up(config(&fleet)).await;
+    fleet.iter().for_each(|replica| replica.inject(|faults| faults.failure = error(500, 0)));
+    let tries = || fleet.iter().map(|it| it.hits("/v1/chat/completions")).sum::<u64>();
+
+    // Envoy keeps 40 MiB of a body for a retry.
+    let (turn, padding) = (message("user", "Hello"), " ".repeat(41 << 20));
+    let body = format!(r#"{{"model":"{MODEL}","stream":true,"messages":[{turn}]{padding}}}"#);
+    let upload =
+        Upload::start(&gateway, &Request::raw("/v1/chat/completions", body), 5 << 20, true);
+    until("it has been sent on", async || tries() > 0).await;
+    let reply = upload.finish().await;
+    assert_eq!((reply.status, tries()), (500, 1), "{reply:?}");
+    let record = record_of(&gateway, &reply).await;
+    assert_eq!((attempts(&record), &record["outcome"]), (vec!["failed"], &json!("failed")));
+}
+
+#[tokio::test]
 async fn a_reply_that_breaks_after_its_first_token_is_recorded_as_failed() {
     let fleet: [Replica; 2] = replicas();
     let gateway = Gateway::up(config(&fleet)).await;
