@@ -15,7 +15,7 @@ use self::lane::{Lane, LaneKey, Place};
 pub(crate) use self::others::OtherQueues;
 use crate::admission::{Pressure, WaitReason};
 use crate::exchange::{Dispatch, Offer, Request};
-use crate::pick::{Claim, Pick, has_room};
+use crate::pick::{Claim, Pick, has_room, is_full};
 use crate::refusal::Refusal;
 use crate::request::id_hash;
 use crate::router::Router;
@@ -31,6 +31,9 @@ const MAX_WAITING: usize = 20_000;
 const LOOK_EVERY_MS: Millis = 5;
 /// Cache room changes slowly, and many requests may wait for it while replicas have other room.
 const CACHE_LOOK_EVERY_MS: Millis = 250;
+/// While no replica has room, a pick can only find that time has ended the wait, as when telemetry
+/// has gone stale. So it is made this seldom.
+const FULL_LOOK_EVERY_MS: Millis = 50;
 /// How far a look goes. These bound the cost of a dispatch, however many requests wait.
 const LANES_LOOKED_AT: usize = 16;
 const DEPTH_OF_FIRST_LANE: usize = 16;
@@ -64,6 +67,8 @@ pub(crate) struct Queue {
     looked_at: Option<Millis>,
     /// By pool: since when a request that could go has been giving way to another queue's.
     giving_way: HashMap<u64, Millis>,
+    /// By pool: when a pick last found no room on any replica.
+    full_at: HashMap<u64, Millis>,
     /// By pool: when it last had no ready replica, for those that wait for one.
     cold_at: HashMap<u64, Millis>,
     has_news: bool,
@@ -74,6 +79,12 @@ pub(crate) struct Queue {
 impl Queue {
     pub(crate) fn look_again(&mut self) {
         self.looked_at = None;
+    }
+
+    /// The fleet or its telemetry has changed, which can end a wait even with no room.
+    pub(crate) fn look_afresh(&mut self) {
+        self.full_at.clear();
+        self.look_again();
     }
 
     fn file(&mut self, request: Box<Request>, lane: LaneKey, tokens: u32, deadline: Millis) {
@@ -100,6 +111,7 @@ impl Queue {
         }
         if self.waiters.is_empty() {
             self.giving_way.clear();
+            self.full_at.clear();
         }
         self.has_news = true;
         self.look_again();
@@ -282,7 +294,8 @@ impl Router {
     }
 
     fn look_at_pool(&mut self, lanes: &[LaneKey], now: Millis) -> Option<Ready> {
-        let pool = lanes.first()?.pool;
+        let LaneKey { pool, priority, .. } = *lanes.first()?;
+        let lanes = if self.is_still_full(pool, priority, now) { &[] } else { lanes };
         let mut ahead: Vec<Claim> = Vec::new();
         let depths =
             std::iter::once(DEPTH_OF_FIRST_LANE).chain([DEPTH_OF_OTHER_LANES; LANES_LOOKED_AT - 1]);
@@ -312,12 +325,21 @@ impl Router {
                 }
                 ahead.extend(wait.claim);
                 if wait.is_for_all {
+                    if wait.reason == WaitReason::ReplicasBusy {
+                        self.queue.full_at.insert(pool, now);
+                    }
                     break 'lanes;
                 }
             }
         }
         self.queue.giving_way.remove(&pool);
         None
+    }
+
+    fn is_still_full(&self, pool: u64, priority: i32, now: Millis) -> bool {
+        self.queue.full_at.get(&pool).is_some_and(|at| elapsed(*at, now) < FULL_LOOK_EVERY_MS)
+            && !self.queue.is_draining
+            && self.pools.by_seed(pool).is_some_and(|pool| is_full(self, pool, priority, now))
     }
 
     /// Whether another queue has a request that comes first, and waits only for room.

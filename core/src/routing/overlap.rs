@@ -10,7 +10,8 @@ use crate::state::replicas::{CacheClock, Replicas, Slot, Tier};
 use crate::{mix, policy};
 
 /// Marks kept at these distances from a prompt's end, where the next turn is likely to branch.
-const KEPT_FROM_END: [usize; 10] = [0, 1, 2, 3, 4, 6, 8, 12, 16, 24];
+const KEPT_FROM_END: [usize; 10] = [0, 1, 2, 3, 4, 6, 8, 12, 16, FARTHEST_FROM_END];
+const FARTHEST_FROM_END: usize = 24;
 /// Boundaries kept at each end: tools and system text at the start, the last turn at the end.
 const KEPT_BOUNDARIES: usize = 3;
 /// The most replicas that are read to find a pool's mean load.
@@ -59,7 +60,8 @@ pub(crate) fn keys_to_remember(scope: u64, marks: &[Mark]) -> Vec<u64> {
         let outer_boundary = mark.boundary
             && (boundaries_seen <= KEPT_BOUNDARIES
                 || boundaries - boundaries_seen < KEPT_BOUNDARIES);
-        if on_grid(mark) || outer_boundary || KEPT_FROM_END.contains(&from_end) {
+        let near_end = from_end <= FARTHEST_FROM_END && KEPT_FROM_END.contains(&from_end);
+        if on_grid(mark) || outer_boundary || near_end {
             keys.push(key(scope, mark).0);
         }
     }

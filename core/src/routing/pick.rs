@@ -11,7 +11,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use self::eligibility::{Eligible, Needs};
-pub(crate) use self::gate::{Claim, Gate, Wait, has_room};
+pub(crate) use self::gate::{Claim, Gate, Wait, has_room, is_full};
 use self::prompt::Prompt;
 use self::scoring::{Scored, Scorer};
 use super::overlap::Overlap;

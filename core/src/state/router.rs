@@ -92,7 +92,7 @@ impl Router {
         let has_pool = |seed| self.pools.by_seed(seed).is_some();
         self.learner.keep_only(|id| self.replicas.find(id).is_some(), has_pool);
         self.pool_estimates.retain(|seed, _| has_pool(*seed));
-        self.queue.look_again();
+        self.queue.look_afresh();
     }
 
     /// Takes in signals that were received at `now`.
@@ -103,7 +103,7 @@ impl Router {
                 state.observe(signals, now);
             }
         }
-        self.queue.look_again();
+        self.queue.look_afresh();
     }
 
     /// The newest epoch that a replica is known to have entered.

@@ -2,8 +2,11 @@
 //! is out of our hands; a request that waits here can still be overtaken, or go elsewhere.
 
 use super::scoring::{Ranking, Scorer};
+use crate::Millis;
 use crate::admission::WaitReason;
+use crate::router::Router;
 use crate::scan::Work;
+use crate::state::pools::PoolView;
 use crate::state::replicas::{ReplicaState, Slot};
 
 /// The share of a cache that cold work may fill with prompts that are in use or about to return.
@@ -100,9 +103,8 @@ impl Gate<'_> {
             Some(_) => WaitReason::WarmReplica,
             None => WaitReason::ReplicasBusy,
         };
-        let pool = &scorer.prompt.pool.members;
-        let mut all = pool.iter().filter_map(|member| scorer.router.replicas.get(member.slot));
-        (ranking, Some(Wait { reason, claim: Some(claim), is_for_all: !all.any(has_room) }))
+        let is_for_all = is_full(scorer.router, scorer.prompt.pool, self.priority, scorer.now);
+        (ranking, Some(Wait { reason, claim: Some(claim), is_for_all }))
     }
 
     /// Whether the replica can take the prompt without evicting others that it is about to need.
@@ -149,13 +151,19 @@ fn warm_share(own: f64, typical: f64) -> f64 {
 }
 
 /// Whether a replica needs more work to stay busy. Lower classes leave some room for higher ones.
-pub(crate) fn has_room(state: &ReplicaState, priority: i32, now: crate::Millis) -> bool {
+pub(crate) fn has_room(state: &ReplicaState, priority: i32, now: Millis) -> bool {
     let allowance = match priority {
         ..0 => 0.5,
         0 => 1.0,
         1.. => 2.0,
     };
     state.backlog.has_room(state.load.requests, allowance, now)
+}
+
+/// Whether no replica of `pool` has room.
+pub(crate) fn is_full(router: &Router, pool: &PoolView, priority: i32, now: Millis) -> bool {
+    let mut all = pool.members.iter().filter_map(|member| router.replicas.get(member.slot));
+    !all.any(|state| has_room(state, priority, now))
 }
 
 /// Under a cap, each gateway uses only its share of the places left until the others have heard, since
