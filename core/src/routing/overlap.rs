@@ -155,7 +155,11 @@ impl<'a> Overlap<'a> {
             overlap.depths.resize(replicas.len(), Depths::default());
             let depth = u16::try_from(overlap.known.len()).unwrap_or(0);
             for (slot, tier) in entry.tiers(replicas) {
-                if let Some(depths) = overlap.depths.get_mut(usize::from(slot)) {
+                // Every replica may hold each mark of a shared opening, and only its deepest counts.
+                if let Some(depths) = overlap.depths.get_mut(usize::from(slot))
+                    && depths.gpu == 0
+                    && let Some(tier) = tier()
+                {
                     depths.reach(tier, depth);
                 }
             }

@@ -130,6 +130,7 @@ impl Eligible {
             bound_to_adapter: adapter.is_some_and(lacks),
             ..Self::default()
         };
+        let age = |member| state(member)?.telemetry.age_ms(now);
         eligible.members.reserve(pool.members.len());
         for (at, member) in pool.members.iter().enumerate() {
             let elsewhere = home.is_some_and(|home| home != member.slot);
@@ -143,15 +144,18 @@ impl Eligible {
             }
             match verdict.or(elsewhere.then_some(Exclusion::ResponseElsewhere)) {
                 Some(why) => eligible.exclude(member, why),
-                None => eligible.members.push(at),
+                None => {
+                    eligible.members.push(at);
+                    eligible.newest_age_ms = match (eligible.newest_age_ms, age(member)) {
+                        (Some(newest), Some(age)) => Some(newest.min(age)),
+                        (newest, age) => newest.or(age),
+                    };
+                }
             }
         }
-        let age = |member| state(member)?.telemetry.age_ms(now);
-        eligible.newest_age_ms = if eligible.members.is_empty() {
-            pool.members.iter().filter_map(age).min()
-        } else {
-            eligible.members.iter().filter_map(|at| age(pool.members.get(*at)?)).min()
-        };
+        if eligible.members.is_empty() {
+            eligible.newest_age_ms = pool.members.iter().filter_map(age).min();
+        }
         eligible
     }
 

@@ -72,14 +72,17 @@ impl Gate<'_> {
         };
         let wait = |reason| (scorer.rank(members), Some(Wait::because(reason)));
 
-        let placeable = only(members, &|_, state| has_place(scorer, state));
+        let placeable = match scorer.router.fleet().settings.max_requests_per_replica {
+            Some(cap) => &only(members, &|_, state| has_place(scorer, state, cap)),
+            None => members,
+        };
         if placeable.is_empty() {
             return wait(WaitReason::RequestLimit);
         }
         if !self.queues || scorer.prompt.work == Work::Free {
-            return (scorer.rank(&placeable), None);
+            return (scorer.rank(placeable), None);
         }
-        let fitting = only(&placeable, &|slot, state| self.fits(scorer, slot, state));
+        let fitting = only(placeable, &|slot, state| self.fits(scorer, slot, state));
         if fitting.is_empty() {
             return wait(WaitReason::CacheRoom);
         }
@@ -168,9 +171,8 @@ pub(crate) fn is_full(router: &Router, pool: &PoolView, priority: i32, now: Mill
 
 /// Under a cap, each gateway uses only its share of the places left until the others have heard, since
 /// each of them may be doing the same.
-fn has_place(scorer: &Scorer<'_>, state: &ReplicaState) -> bool {
+fn has_place(scorer: &Scorer<'_>, state: &ReplicaState, cap: u32) -> bool {
     let others = u64::from(scorer.router.gateways.saturating_sub(1));
     let feared = u64::from(state.load.requests) + others * state.placed_lately.len() as u64;
-    let cap = scorer.router.fleet().settings.max_requests_per_replica;
-    cap.is_none_or(|cap| feared < cap.into())
+    feared < cap.into()
 }

@@ -100,18 +100,26 @@ impl Entry {
             .filter_map(|holder| Some((*holder, holder.replica(self.key, replicas)?)))
     }
 
-    /// The replicas that have had it, in order, each with where it probably is now.
-    pub(crate) fn tiers<'a>(&'a self, all: &'a Replicas) -> impl Iterator<Item = (Slot, Tier)> {
-        let tier = |holder: Holder, cache: &CacheClock| cache.tier(holder.age(cache));
-        self.live_holders(all)
-            .map(move |(holder, state)| (holder.slot(), tier(holder, &state.cache)))
+    /// The replicas that have had it, in order, each with a way to ask where it probably is now.
+    pub(crate) fn tiers<'a>(
+        &'a self,
+        all: &'a Replicas,
+    ) -> impl Iterator<Item = (Slot, impl Fn() -> Option<Tier>)> {
+        self.holders.iter().map(move |holder| {
+            let tier = move || {
+                let cache = &holder.replica(self.key, all)?.cache;
+                Some(cache.tier(holder.age(cache)))
+            };
+            (holder.slot(), tier)
+        })
     }
 
     /// The replicas that still hold it, in order.
     pub(crate) fn slots<'a>(&'a self, replicas: &'a Replicas) -> impl Iterator<Item = Slot> {
-        let held =
-            self.tiers(replicas).filter(|(_, tier)| *tier != Tier::Hint || self.key.is_pin());
-        held.map(|(slot, _)| slot)
+        let is_held = |tier| tier != Tier::Hint || self.key.is_pin();
+        self.tiers(replicas)
+            .filter(move |(_, tier)| tier().is_some_and(is_held))
+            .map(|(slot, _)| slot)
     }
 
     /// The tokens written to a replica since it used this, if it has.
