@@ -34,8 +34,8 @@ test: debug envoy ## Run every test that needs nothing more than Envoy
 	cargo test --locked --workspace --no-fail-fast
 
 # The other suites test the agent, which is the same whatever the Envoy.
-test-oldest-envoy: debug $(TOOLS)/envoy/oldest ## Run the tests of routing and of Envoy's config on the oldest supported Envoy
-	ENVOY_BIN=$(TOOLS)/envoy/oldest cargo test --locked --workspace --no-fail-fast --test agent --test gateway --test routing
+test-oldest-envoy: debug $(TOOLS)/envoy/oldest ## Run the tests of routing and of Envoy's config on the oldest supported Envoy (ONLY=names selects)
+	ENVOY_BIN=$(TOOLS)/envoy/oldest cargo test --locked --workspace --no-fail-fast --test agent --test gateway --test routing -- $(ONLY)
 
 # What the suites with real software need, for CI to fetch ahead of them.
 downloads: llama $(CUT_MODEL)/model.safetensors $(TOOLS)/conda/kube/installed \

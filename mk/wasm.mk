@@ -2,7 +2,6 @@
 
 COMPONENT := $(TARGET)/wasm32-wasip2/filter/warmroute_component.wasm
 NATIVE_TRACE := $(TARGET)/parity/native.jsonl
-PARITY := cargo test --locked --package warmroute-core --test parity
 
 # The runner must be of the very release that the tests link.
 WASM_BINDGEN := $(shell sed -n '/^name = "wasm-bindgen"$$/{n;s/.*"\(.*\)"/\1/p;}' Cargo.lock)
@@ -14,9 +13,9 @@ $(WASM_RUNNER):
 	cargo install --debug --bin wasm-bindgen-test-runner --version $(WASM_BINDGEN) \
 		--root $(TOOLS)/wasm-bindgen-$(WASM_BINDGEN) wasm-bindgen-cli
 
-native-trace:
+native-trace: wasm-target
 	mkdir -p $(dir $(NATIVE_TRACE))
-	$(PARITY) -- --nocapture | sed -n 's/.*trace: //p' >$(NATIVE_TRACE)
+	cargo test --locked --workspace --test parity -- --nocapture | sed -n 's/.*trace: //p' >$(NATIVE_TRACE)
 	test -s $(NATIVE_TRACE)
 
 test-wasm: export CARGO_TARGET_WASM32_UNKNOWN_UNKNOWN_RUNNER := $(WASM_RUNNER)
@@ -27,7 +26,8 @@ test-wasm: $(WASM_RUNNER) native-trace ## Run the core's tests as wasm in Node, 
 	@$(call add-target,wasm32-unknown-unknown)
 	cargo test --locked --package warmroute-core --target wasm32-unknown-unknown --tests
 	@# Into a file, because Node exits without waiting for a pipe to drain.
-	$(PARITY) --target wasm32-unknown-unknown -- --nocapture >$(TARGET)/parity/wasm.log
+	cargo test --locked --package warmroute-core --target wasm32-unknown-unknown --test parity \
+		-- --nocapture >$(TARGET)/parity/wasm.log
 	sed -n 's/.*trace: //p' $(TARGET)/parity/wasm.log | cmp $(NATIVE_TRACE) -
 	@echo "wasm and native agree on all $$(wc -l <$(NATIVE_TRACE)) calls"
 
