@@ -14,7 +14,7 @@ wasm-target:
 $(TOOLS)/python/%/installed: requirements/%.txt
 	rm -rf $(@D)
 	python3 -m venv $(@D)
-	$(@D)/bin/pip install --quiet --disable-pip-version-check --requirement $<
+	$(@D)/bin/pip install --quiet --no-compile --disable-pip-version-check --requirement $<
 	touch $@
 
 # $(TOOLS)/conda/NAME/installed: the conda-forge packages listed in requirements/NAME.conda.
