@@ -216,7 +216,9 @@ fn a_seeded_run_repeats_exactly_and_meets_every_reason() {
     let run = Run::of(1);
     assert!(run.trace == Run::of(1).trace);
     assert_eq!(run.reasons, Reason::ALL.map(Reason::as_str).into());
-    for step in run.trace {
+    for mut step in run.trace {
+        // The order of keys depends on which other crates are in the build.
+        step.sort_all_objects();
         println!("trace: {step}");
     }
 }
