@@ -320,6 +320,8 @@ pub struct Ended {
     pub subject: u32,
     #[prost(uint32, tag = "4")]
     pub output_tokens: u32,
+    #[prost(uint32, tag = "5")]
+    pub missed_tokens: u32,
 }
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct Waiting {

@@ -8,10 +8,13 @@ use warmroute_core::change::{Change, Charge, IndexEntry, IndexShard, Outcome, Ti
 use warmroute_core::decision::{Decision, DecisionRecord};
 use warmroute_core::fleet::{Fleet, Replica, ReplicaId};
 use warmroute_core::observation::Signals;
+use warmroute_core::outcome;
 use warmroute_core::request::Api;
 use warmroute_core::settings::Settings;
+use warmroute_core::update::{Ended, Update};
 use warmroute_wire::{
-    append_change, append_record, decode_change, decode_record, encode_change, encode_record, v1,
+    append_change, append_record, decode_change, decode_record, decode_update, encode_change,
+    encode_record, encode_update, v1,
 };
 
 fn through<Core: From<Wire>, Wire: Message + Default + From<Core>>(value: Core) -> Core {
@@ -88,6 +91,15 @@ fn changes_and_shards_survive() {
     let entries = vec![IndexEntry { hash: 1, replica: 0, age_tokens: 2 }];
     let shard = IndexShard { replicas: vec![(replica, 4)], entries };
     assert_eq!(through::<_, v1::IndexShard>(shard.clone()), shard);
+}
+
+#[test]
+fn all_that_an_ending_says_survives() {
+    let mut ended = Ended::new(Ticket { writer: 1, serial: 2 }, outcome::Outcome::Refused);
+    (ended.status, ended.subject) = (Some(401), 3);
+    (ended.output_tokens, ended.missed_tokens) = (4, 5);
+    let update = Update::Ended(ended);
+    assert_eq!(decode_update(&encode_update(&update)), Some(update));
 }
 
 #[test]

@@ -253,9 +253,9 @@ impl Flight {
             };
             router.commit(Update::Ended(ended), now);
         }
+        self.record.usage = usage;
         self.end_attempt(router, outcome, status, now);
         self.record.outcome = Some(outcome);
-        self.record.usage = usage;
         self.record.duration_ms = elapsed(self.started_at, now);
         self.record
     }

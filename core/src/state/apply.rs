@@ -162,7 +162,7 @@ impl Router {
     }
 
     fn end(&mut self, ended: &Ended, now: Millis) {
-        let Ended { ticket, outcome, output_tokens, .. } = *ended;
+        let Ended { ticket, outcome, output_tokens, missed_tokens, .. } = *ended;
         let is_served = outcome == Outcome::Served;
         if is_served {
             self.finish_prefill(ticket, true, now);
@@ -172,7 +172,7 @@ impl Router {
         self.replicas.judge(line.slot, ended, now);
 
         let Some(state) = self.replicas.get_mut(line.slot) else { return };
-        state.cache.written += u64::from(output_tokens);
+        state.cache.written += u64::from(output_tokens) + u64::from(missed_tokens);
         if matches!(outcome, Outcome::Rejected | Outcome::Abandoned | Outcome::Bypassed) {
             // It displaced nothing. A replica that turned it down keeps the charge, or it would look idle.
             let refund = f64::from(line.charge.pending_tokens);

@@ -96,12 +96,14 @@ pub struct Ended {
     pub subject: u32,
     /// The tokens that the replica generated.
     pub output_tokens: u32,
+    /// The prompt tokens that it was expected to hold, and computed again.
+    pub missed_tokens: u32,
 }
 
 impl Ended {
     /// An end of which nothing more is known.
     pub fn new(ticket: Ticket, outcome: Outcome) -> Self {
-        Self { ticket, outcome, status: None, subject: 0, output_tokens: 0 }
+        Self { ticket, outcome, status: None, subject: 0, output_tokens: 0, missed_tokens: 0 }
     }
 }
 

@@ -110,3 +110,31 @@ fn a_hit_in_host_memory_costs_a_little_more_than_one_on_the_gpu() {
     assert!(bench.cached_on(0, &prompt) >= 2_000);
     assert_eq!(bench.picks(&prompt), [1]);
 }
+
+/// Whether a peer that learns nothing still expects a first prompt, on a cache with room for five,
+/// after a second prompt has been sent once for each of `cached`.
+fn first_prompt_outlasts(cached: [u32; 7]) -> bool {
+    let mut benches = [1, 2].map(|writer| Bench::unobserved(writer, 1));
+    for bench in &mut benches {
+        bench.observe([Signals { kv_capacity_tokens: Some(10_000), ..idle(0) }]);
+    }
+    let ([bench, peer], first) = (&mut benches, chat(1, 8_000));
+    let repeats = cached.map(|cached| (chat(2, 8_000), cached));
+    for (prompt, cached) in [(first.clone(), 0)].into_iter().chain(repeats) {
+        let exchange = bench.send(&prompt);
+        bench.serve_and_learn(exchange, Usage { cached_tokens: Some(cached), ..Usage::default() });
+        bench.tell(peer);
+    }
+    peer.cached_on(0, &first) > 0
+}
+
+#[test]
+fn a_prompt_that_was_expected_to_hit_and_missed_ages_the_cache() {
+    assert!(first_prompt_outlasts([0, 2_000, 2_000, 2_000, 2_000, 2_000, 2_000]));
+    assert!(!first_prompt_outlasts([0, 2_000, 0, 0, 0, 0, 0]));
+}
+
+#[test]
+fn an_engine_that_always_says_no_cached_tokens_is_not_taken_to_miss() {
+    assert!(first_prompt_outlasts([0; 7]));
+}

@@ -143,7 +143,9 @@ impl Flight {
         now: Millis,
     ) {
         let Some(booking) = self.booking.take() else { return };
-        router.commit(Update::Ended(self.ending(booking, outcome, status)), now);
+        let missed_tokens = self.missed_tokens(router, booking.replica, now).unwrap_or(0);
+        let ended = Ended { missed_tokens, ..self.ending(booking, outcome, status) };
+        router.commit(Update::Ended(ended), now);
         if outcome == Outcome::Bypassed
             && let Some(state) = router.replicas.admit_mut(booking.replica, now)
         {
@@ -155,7 +157,19 @@ impl Flight {
         }
     }
 
-    pub(super) fn ending(&self, booking: Booking, outcome: Outcome, status: Option<u16>) -> Ended {
+    /// A wrong prediction must not slow the cache's clock, or a size that is learned while the
+    /// predictions are wrong would be too small once they are right.
+    fn missed_tokens(&self, router: &mut Router, replica: ReplicaId, now: Millis) -> Option<u32> {
+        let (usage, estimated) = (&self.record.usage, self.record.decision.prompt_tokens);
+        let (cached, prompt) = (usage.cached_tokens?, usage.prompt_tokens.unwrap_or(estimated));
+        let cache = &mut router.replicas.admit_mut(replica, now)?.cache;
+        cache.reports_hits |= cached > 0;
+        let found = f64::from(cached) / f64::from(prompt.max(1)) * f64::from(estimated);
+        let missed = self.record.evidence.predicted_tokens.saturating_sub(found as u32);
+        cache.reports_hits.then_some(missed)
+    }
+
+    fn ending(&self, booking: Booking, outcome: Outcome, status: Option<u16>) -> Ended {
         let subjects = self.placement.as_ref().map(|it| it.subjects).unwrap_or_default();
         let subject = match (outcome, status) {
             (Outcome::Failed, _) => subjects.prompt,
@@ -164,6 +178,6 @@ impl Flight {
             _ => 0,
         };
         let output_tokens = self.record.evidence.output_tokens;
-        Ended { ticket: booking.ticket, outcome, status, subject, output_tokens }
+        Ended { status, subject, output_tokens, ..Ended::new(booking.ticket, outcome) }
     }
 }

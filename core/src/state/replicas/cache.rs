@@ -30,6 +30,8 @@ pub(crate) struct CacheClock {
     pub(crate) gpu: u64,
     /// The age at which the index may drop it.
     pub(crate) retention: u64,
+    /// Some engines report 0 cached tokens whatever happened, so 0 counts only after a real figure.
+    pub(crate) reports_hits: bool,
 }
 
 impl CacheClock {
@@ -39,6 +41,7 @@ impl CacheClock {
     pub(crate) fn clear(&mut self) {
         self.floor = self.written;
         self.written += Self::HEADROOM;
+        self.reports_hits = false;
     }
 
     pub(crate) fn reported_or_assumed(&self) -> u64 {
@@ -66,9 +69,16 @@ impl CacheClock {
 
 impl Default for CacheClock {
     fn default() -> Self {
-        let (written, reported) = (Self::HEADROOM, None);
-        let mut clock =
-            Self { written, floor: 0, epoch: 0, reported, horizon: 0, gpu: 0, retention: 0 };
+        let mut clock = Self {
+            written: Self::HEADROOM,
+            floor: 0,
+            epoch: 0,
+            reported: None,
+            horizon: 0,
+            gpu: 0,
+            retention: 0,
+            reports_hits: false,
+        };
         clock.resize(None, None);
         clock
     }
