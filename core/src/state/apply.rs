@@ -137,7 +137,9 @@ impl Router {
 
     /// Takes a line, which has left the ledger, out of every total.
     pub(crate) fn release(&mut self, line: &Line, output_tokens: Option<u32>, now: Millis) {
-        self.index.unshare(&line.marks);
+        let own_tokens = line.charge.prompt_tokens.saturating_sub(line.footprint.shared_tokens);
+        let served = self.replicas.get(line.slot).filter(|_| output_tokens.is_some());
+        self.index.unshare(&line.marks, served.map(|state| (line.slot, &state.cache)), own_tokens);
         self.residents.leave(&line.footprint, line.slot, output_tokens, &mut self.replicas, now);
         let account = self.tenants.account(line.tenant);
         account.requests = account.requests.saturating_sub(1);
@@ -168,11 +170,13 @@ impl Router {
             self.finish_prefill(ticket, true, now);
         }
         let Some(line) = self.ledger.remove(ticket) else { return };
+        if let Some(state) = self.replicas.get_mut(line.slot) {
+            state.cache.written += u64::from(output_tokens) + u64::from(missed_tokens);
+        }
         self.release(&line, is_served.then_some(output_tokens), now);
         self.replicas.judge(line.slot, ended, now);
 
         let Some(state) = self.replicas.get_mut(line.slot) else { return };
-        state.cache.written += u64::from(output_tokens) + u64::from(missed_tokens);
         if matches!(outcome, Outcome::Rejected | Outcome::Abandoned | Outcome::Bypassed) {
             // It displaced nothing. A replica that turned it down keeps the charge, or it would look idle.
             let refund = f64::from(line.charge.pending_tokens);

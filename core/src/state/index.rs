@@ -11,7 +11,7 @@ pub(crate) use self::entry::{Entry, Key};
 use self::shard::Shard;
 use crate::Millis;
 use crate::change::{IndexEntry, IndexShard};
-use crate::state::replicas::{Replicas, Slot};
+use crate::state::replicas::{CacheClock, Replicas, Slot};
 
 /// How many parts the index is exported in.
 pub const SHARDS: usize = 64;
@@ -91,11 +91,20 @@ impl Index {
         added
     }
 
-    /// Records that a request with these marks is no longer in flight.
-    pub(crate) fn unshare(&mut self, marks: &[u64]) {
+    /// Records that a request with these marks is no longer in flight. An engine evicts nothing that
+    /// is in use, so on the replica that `served` it the prompt starts to age only now. Its end goes
+    /// first, and so is already as old as its `own_tokens`.
+    pub(crate) fn unshare(
+        &mut self,
+        marks: &[u64],
+        served: Option<(Slot, &CacheClock)>,
+        own_tokens: u32,
+    ) {
         for key in self.prefetch(marks) {
-            if let Some(entry) = self.get_mut(key) {
-                entry.sharers = entry.sharers.saturating_sub(1);
+            let Some(entry) = self.get_mut(key) else { continue };
+            entry.sharers = entry.sharers.saturating_sub(1);
+            if let Some((slot, cache)) = served {
+                entry.renew(slot, cache, own_tokens.into());
             }
         }
     }

@@ -138,3 +138,29 @@ fn a_prompt_that_was_expected_to_hit_and_missed_ages_the_cache() {
 fn an_engine_that_always_says_no_cached_tokens_is_not_taken_to_miss() {
     assert!(first_prompt_outlasts([0; 7]));
 }
+
+#[test]
+fn a_prompt_ages_from_the_end_of_its_reply() {
+    let mut bench = Bench::new(1);
+    bench.observe([Signals { kv_capacity_tokens: Some(10_000), ..idle(0) }]);
+    let (prompt, mut others) = (chat(0, 8_000), (1..).map(|seed| chat(seed, 8_000)));
+    let mut flight = bench.start(&prompt);
+    bench.first_token(&mut flight);
+    others.by_ref().take(6).for_each(|other| _ = bench.serve(&other));
+    bench.complete(flight, 200);
+
+    others.by_ref().take(3).for_each(|other| _ = bench.serve(&other));
+    assert!(bench.cached_on(0, &prompt) >= 2_000);
+    others.by_ref().take(1).for_each(|other| _ = bench.serve(&other));
+    assert_eq!(bench.cached_on(0, &prompt), 0);
+}
+
+#[test]
+fn a_reply_that_ends_after_its_cache_was_cleared_brings_nothing_back() {
+    let mut bench = Bench::new(1);
+    let prompt = chat(0, 8_000);
+    let flight = bench.start(&prompt);
+    bench.observe([Signals { epoch: 1, ..idle(0) }]);
+    bench.complete(flight, 200);
+    assert_eq!(bench.cached_on(0, &prompt), 0);
+}

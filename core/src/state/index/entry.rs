@@ -129,6 +129,17 @@ impl Entry {
         holder.is_alive(self.key, cache).then(|| holder.age(cache))
     }
 
+    /// Makes it at most `age` old on a replica, unless that has lost it.
+    pub(super) fn renew(&mut self, slot: Slot, cache: &CacheClock, age: u64) {
+        if let Ok(at) = self.holders.binary_search_by_key(&slot, |known| known.slot())
+            && let Some(holder) = self.holders.get_mut(at)
+            && holder.is_alive(self.key, cache)
+            && holder.age(cache) > age
+        {
+            *holder = Holder::new(slot, cache.written.saturating_sub(age));
+        }
+    }
+
     pub(super) fn drop_dead_holders(&mut self, replicas: &Replicas) {
         self.holders.retain(|holder| holder.replica(self.key, replicas).is_some());
         self.holders.shrink_to_fit();
