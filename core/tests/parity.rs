@@ -59,6 +59,12 @@ fn fleet() -> Fleet {
     Fleet { pools, settings }
 }
 
+/// With sorted keys, since their order would depend on which other crates are in the build.
+fn text(mut value: Value) -> String {
+    value.sort_all_objects();
+    value.to_string()
+}
+
 /// Draws only 32- and 64-bit numbers: a `usize` would differ between targets.
 struct Run {
     random: Rng,
@@ -150,11 +156,11 @@ impl Run {
                 let earlier = format!("response-{}", self.random.u32(..=number));
                 let body =
                     json!({"input": "Go on", "model": model, "previous_response_id": earlier});
-                return (Api::Responses, body.to_string());
+                return (Api::Responses, text(body));
             }
             _ => {}
         }
-        (Api::Chat, body.to_string())
+        (Api::Chat, text(body))
     }
 
     fn request(&mut self, number: u32) {
@@ -216,9 +222,7 @@ fn a_seeded_run_repeats_exactly_and_meets_every_reason() {
     let run = Run::of(1);
     assert!(run.trace == Run::of(1).trace);
     assert_eq!(run.reasons, Reason::ALL.map(Reason::as_str).into());
-    for mut step in run.trace {
-        // The order of keys depends on which other crates are in the build.
-        step.sort_all_objects();
-        println!("trace: {step}");
+    for step in run.trace {
+        println!("trace: {}", text(step));
     }
 }
