@@ -320,8 +320,8 @@ pub struct Ended {
     pub subject: u32,
     #[prost(uint32, tag = "4")]
     pub output_tokens: u32,
-    #[prost(uint32, tag = "5")]
-    pub missed_tokens: u32,
+    #[prost(sint32, tag = "5")]
+    pub extra_tokens: i32,
 }
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct Waiting {

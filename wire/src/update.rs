@@ -74,7 +74,7 @@ pub fn encode_update(update: &Update) -> Vec<u8> {
                 status: ended.status.map(Into::into),
                 subject: ended.subject,
                 output_tokens: ended.output_tokens,
-                missed_tokens: ended.missed_tokens,
+                extra_tokens: ended.extra_tokens,
             };
             v1::Change { ended: Some(exactly), ..of(ended.ticket, Kind::Released(roughly.into())) }
         }
@@ -136,6 +136,6 @@ fn ended_from_wire(ticket: Ticket, wire: v1::Ended) -> Option<Ended> {
     let mut ended = Ended::new(ticket, outcome_from_wire(wire.outcome)?);
     ended.status = status_from_wire(wire.status);
     (ended.subject, ended.output_tokens) = (wire.subject, wire.output_tokens);
-    ended.missed_tokens = wire.missed_tokens;
+    ended.extra_tokens = wire.extra_tokens;
     Some(ended)
 }

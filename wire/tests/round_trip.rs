@@ -97,7 +97,7 @@ fn changes_and_shards_survive() {
 fn all_that_an_ending_says_survives() {
     let mut ended = Ended::new(Ticket { writer: 1, serial: 2 }, outcome::Outcome::Refused);
     (ended.status, ended.subject) = (Some(401), 3);
-    (ended.output_tokens, ended.missed_tokens) = (4, 5);
+    (ended.output_tokens, ended.extra_tokens) = (4, -5);
     let update = Update::Ended(ended);
     assert_eq!(decode_update(&encode_update(&update)), Some(update));
 }

@@ -111,7 +111,7 @@ impl Router {
         // Only now have the tokens entered the cache: a prompt that is refused evicts nothing.
         let pending = std::mem::take(&mut line.charge.pending_tokens);
         state.load.pending_tokens = state.load.pending_tokens.saturating_sub(pending.into());
-        state.cache.written += u64::from(pending);
+        state.cache.write(pending.into());
         if line.has_first_token || !(seen || line.streamed) {
             return;
         }
@@ -164,14 +164,14 @@ impl Router {
     }
 
     fn end(&mut self, ended: &Ended, now: Millis) {
-        let Ended { ticket, outcome, output_tokens, missed_tokens, .. } = *ended;
+        let Ended { ticket, outcome, output_tokens, extra_tokens, .. } = *ended;
         let is_served = outcome == Outcome::Served;
         if is_served {
             self.finish_prefill(ticket, true, now);
         }
         let Some(line) = self.ledger.remove(ticket) else { return };
         if let Some(state) = self.replicas.get_mut(line.slot) {
-            state.cache.written += u64::from(output_tokens) + u64::from(missed_tokens);
+            state.cache.write(i64::from(output_tokens) + i64::from(extra_tokens));
         }
         self.release(&line, is_served.then_some(output_tokens), now);
         self.replicas.judge(line.slot, ended, now);

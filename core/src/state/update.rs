@@ -96,14 +96,14 @@ pub struct Ended {
     pub subject: u32,
     /// The tokens that the replica generated.
     pub output_tokens: u32,
-    /// The prompt tokens that it was expected to hold, and computed again.
-    pub missed_tokens: u32,
+    /// How many more of the prompt's tokens it computed than it was charged. Negative if fewer.
+    pub extra_tokens: i32,
 }
 
 impl Ended {
     /// An end of which nothing more is known.
     pub fn new(ticket: Ticket, outcome: Outcome) -> Self {
-        Self { ticket, outcome, status: None, subject: 0, output_tokens: 0, missed_tokens: 0 }
+        Self { ticket, outcome, status: None, subject: 0, output_tokens: 0, extra_tokens: 0 }
     }
 }
 

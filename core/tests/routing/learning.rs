@@ -113,7 +113,7 @@ fn a_hit_in_host_memory_costs_a_little_more_than_one_on_the_gpu() {
 
 /// Whether a peer that learns nothing still expects a first prompt, on a cache with room for five,
 /// after a second prompt has been sent once for each of `cached`.
-fn first_prompt_outlasts(cached: [u32; 7]) -> bool {
+fn first_prompt_outlasts<const N: usize>(cached: [u32; N]) -> bool {
     let mut benches = [1, 2].map(|writer| Bench::unobserved(writer, 1));
     for bench in &mut benches {
         bench.observe([Signals { kv_capacity_tokens: Some(10_000), ..idle(0) }]);
@@ -135,8 +135,25 @@ fn a_prompt_that_was_expected_to_hit_and_missed_ages_the_cache() {
 }
 
 #[test]
+fn the_part_of_a_block_that_an_engine_never_keeps_is_no_miss() {
+    assert!(first_prompt_outlasts([1_792; 40]));
+}
+
+#[test]
 fn an_engine_that_always_says_no_cached_tokens_is_not_taken_to_miss() {
     assert!(first_prompt_outlasts([0; 7]));
+}
+
+#[test]
+fn a_prompt_that_was_expected_to_miss_and_hit_does_not_age_the_cache() {
+    let mut bench = Bench::new(1);
+    bench.observe([Signals { kv_capacity_tokens: Some(10_000), ..idle(0) }]);
+    bench.serve(&chat(0, 8_000));
+    for seed in 1..10 {
+        let exchange = bench.send(&chat(seed, 8_000));
+        bench.serve_and_learn(exchange, Usage { cached_tokens: Some(2_000), ..Usage::default() });
+    }
+    assert!(bench.cached_on(0, &chat(0, 8_000)) >= 2_000);
 }
 
 #[test]

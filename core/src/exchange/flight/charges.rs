@@ -9,6 +9,9 @@ use crate::router::Router;
 use crate::routing::route::{Route, Target};
 use crate::update::{Ended, Placed, Update};
 
+/// An engine keeps only whole blocks, so it computes up to this much again and stores none of it.
+const PARTIAL_BLOCK_TOKENS: u32 = 256;
+
 /// A charge on one replica.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Booking {
@@ -143,8 +146,8 @@ impl Flight {
         now: Millis,
     ) {
         let Some(booking) = self.booking.take() else { return };
-        let missed_tokens = self.missed_tokens(router, booking.replica, now).unwrap_or(0);
-        let ended = Ended { missed_tokens, ..self.ending(booking, outcome, status) };
+        let extra_tokens = self.extra_tokens(router, booking.replica, now).unwrap_or(0);
+        let ended = Ended { extra_tokens, ..self.ending(booking, outcome, status) };
         router.commit(Update::Ended(ended), now);
         if outcome == Outcome::Bypassed
             && let Some(state) = router.replicas.admit_mut(booking.replica, now)
@@ -157,16 +160,23 @@ impl Flight {
         }
     }
 
-    /// A wrong prediction must not slow the cache's clock, or a size that is learned while the
-    /// predictions are wrong would be too small once they are right.
-    fn missed_tokens(&self, router: &mut Router, replica: ReplicaId, now: Millis) -> Option<u32> {
+    /// The cache's clock must count what was computed and not what was predicted. Otherwise a size
+    /// that is learned while predictions are wrong stops being true once it has put them right.
+    fn extra_tokens(&self, router: &mut Router, replica: ReplicaId, now: Millis) -> Option<i32> {
         let (usage, estimated) = (&self.record.usage, self.record.decision.prompt_tokens);
         let (cached, prompt) = (usage.cached_tokens?, usage.prompt_tokens.unwrap_or(estimated));
         let cache = &mut router.replicas.admit_mut(replica, now)?.cache;
         cache.reports_hits |= cached > 0;
+        // A decoder calls what its prefill replica sent it cached, and still has to store it.
+        if !cache.reports_hits || self.route()?.prefill.is_some() {
+            return None;
+        }
+        let stored = |cached: u32| match estimated.saturating_sub(cached) {
+            ..=PARTIAL_BLOCK_TOKENS => 0,
+            tokens => i32::try_from(tokens).unwrap_or(i32::MAX),
+        };
         let found = f64::from(cached) / f64::from(prompt.max(1)) * f64::from(estimated);
-        let missed = self.record.evidence.predicted_tokens.saturating_sub(found as u32);
-        cache.reports_hits.then_some(missed)
+        Some(stored(found as u32) - stored(self.record.evidence.predicted_tokens))
     }
 
     fn ending(&self, booking: Booking, outcome: Outcome, status: Option<u16>) -> Ended {

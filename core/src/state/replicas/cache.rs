@@ -19,6 +19,8 @@ pub(crate) enum Tier {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct CacheClock {
     pub(crate) written: u64,
+    /// Tokens that were counted and turned out not to have been written.
+    pub(super) overcount: u64,
     /// Entries stamped at or below this belong to an earlier epoch.
     pub(crate) floor: u64,
     pub(crate) epoch: u64,
@@ -38,10 +40,17 @@ impl CacheClock {
     /// Leaves room below the clock for imported entries, which come with an age.
     const HEADROOM: u64 = 1 << 32;
 
+    /// The clock cannot run backward, so a negative count is taken off later ones.
+    pub(crate) fn write(&mut self, tokens: i64) {
+        let net = tokens.saturating_sub_unsigned(self.overcount);
+        self.written += net.max(0).unsigned_abs();
+        self.overcount = net.min(0).unsigned_abs().min(self.horizon);
+    }
+
     pub(crate) fn clear(&mut self) {
         self.floor = self.written;
         self.written += Self::HEADROOM;
-        self.reports_hits = false;
+        (self.overcount, self.reports_hits) = (0, false);
     }
 
     pub(crate) fn reported_or_assumed(&self) -> u64 {
@@ -71,6 +80,7 @@ impl Default for CacheClock {
     fn default() -> Self {
         let mut clock = Self {
             written: Self::HEADROOM,
+            overcount: 0,
             floor: 0,
             epoch: 0,
             reported: None,
