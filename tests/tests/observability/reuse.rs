@@ -77,6 +77,10 @@ async fn learns_the_true_size(spec: Spec, reported: u64, kept: u64) {
         for seed in (0..step).filter(|seed| return_step(seed) == step).chain([step]) {
             ask(seed).await;
         }
+        // A size grows in steps, and each must reach the gateway before older prompts are tested.
+        if step % 20 == 19 {
+            gateway.sync().await;
+        }
     }
     // The next prompt returns at an age on which the two sizes disagree.
     let between = (reported + kept) / 2 / 1_000;
